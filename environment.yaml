@@ -10,16 +10,32 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python=3.11
+  - python=3.15
   - pip
   - pip:
       - accelerate==1.16.0
       - bitsandbytes==0.51.0
       - datasets==5.2.0
       - deepspeed==0.20.4
+      - filelock==4.7.0
       - hydra-core==1.3.8
+      - ijson==3.6.0
+      - jinja2==3.1.6
+      - nltk==3.10.4
+      - numpy==2.6.0
+      - openai==3.77.0
+      - openpyxl==3.1.5
+      - packaging==26.4
       - peft==0.22.0
-      - torch==2.13.0
+      - psutil==7.2.2
+      - pydantic==2.14.4
+      - pyyaml==6.0.5
+      - rouge-score==0.1.2
+      - sacrebleu==2.6.0
+      - safetensors==0.8.0
+      - torch==2.16.0
+      - tqdm==4.70.2
       - transformers==5.27.1
       - wandb==0.32.0
+      - xxhash==4.1.0
       - -e .

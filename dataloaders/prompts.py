@@ -73,7 +73,7 @@ def read_prompts(
         reasons = ", ".join(f"{count} for {reason}" for reason, count in dropped.items())
         raise UsageError(f"datasets: every row was dropped: {reasons}.") if dropped else nothing_held_out(trained)
     order = np.random.default_rng(settings.seed).permutation(len(prompts)) if settings.shuffle else range(len(prompts))
-    return [prompts[index] for index in sorted(order[:limit])]
+    return [prompts[index] for index in np.sort(order[:limit])]
 
 
 def prompts_with_keys(splits: list[Split], keys: Iterable[int], needs_references: bool) -> list[Prompt]:

@@ -5,11 +5,9 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import Self, TypeVar
+from typing import Self
 
 from tqdm import tqdm
-
-T = TypeVar("T")
 
 SECONDS_BETWEEN_LINES = 10
 
@@ -58,7 +56,7 @@ class Progress:
             self.last_line = time.monotonic()
             say(self._line(note))
 
-    def over(self, items: Iterable[T]) -> Iterator[T]:
+    def over[T](self, items: Iterable[T]) -> Iterator[T]:
         for item in items:
             yield item
             self.advance()

@@ -1,5 +1,6 @@
 """Starts the processes that a mode needs, and hands the settings to it."""
 
+import atexit
 import gc
 import sys
 from dataclasses import replace
@@ -25,6 +26,7 @@ from halotune.versions import known_conflicts
 
 gc.freeze()  # The imports made a million objects, which each full collection would walk through again.
 gc.enable()
+atexit.register(gc.unfreeze)  # Or they are never freed, which triton reports as a leak.
 
 
 def start(settings: Settings | ExportSettings, arguments: list[str]) -> float | None:

@@ -1,8 +1,9 @@
 """From the configuration that Hydra composed to typed settings, or to a message about the mistake."""
 
 import dataclasses
+import inspect
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -10,8 +11,6 @@ from halotune.dataloaders.example import Feedback
 from halotune.errors import UsageError, did_you_mean
 from halotune.settings import Head, ModelSettings, PeftSettings, Settings, dotted
 from halotune.user_code import import_object
-
-T = TypeVar("T")
 
 HALOS_NAMES = {
     "train_datasets": "datasets",
@@ -90,7 +89,7 @@ def check_model_settings(composed: Mapping[str, Any]) -> ModelSettings:
     return _typed(ModelSettings, _with_peft_options_gathered(composed)["model"], "model.", [])
 
 
-def check_some_settings(schema: type[T], composed: Mapping[str, Any]) -> T:
+def check_some_settings[T](schema: type[T], composed: Mapping[str, Any]) -> T:
     """For a mode that needs only a few of them."""
     known = list(dotted(defaults()))
     _refuse_unknown(composed, known)
@@ -103,7 +102,7 @@ def _loss_class(path: str) -> type:
     found = import_object(path, "loss")
     if not (isinstance(found, type) and issubclass(found, Loss)) or found.terms is Loss.terms:
         raise UsageError(f"loss={path} must be a subclass of halotune.trainers.loss.Loss that defines `terms`.")
-    if "__annotations__" in vars(found) and "__dataclass_fields__" not in vars(found):
+    if inspect.get_annotations(found) and "__dataclass_fields__" not in vars(found):
         raise UsageError(f"loss={path} needs the decorator @dataclass(frozen=True, kw_only=True) to have settings.")
     for name, choices in (
         ("feedback", get_args(Feedback)),
@@ -149,7 +148,7 @@ def _unknown(name: str, known: list[str]) -> str:
     return f"There is no setting {name}.{hint or ' docs/settings.md lists them all.'}"
 
 
-def _typed(schema: type[T], values: Mapping[str, Any], prefix: str, known: list[str]) -> T:
+def _typed[T](schema: type[T], values: Mapping[str, Any], prefix: str, known: list[str]) -> T:
     try:
         return TypeAdapter(schema).validate_python(values)
     except ValidationError as error:

@@ -4,11 +4,24 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 stamp=.venv/installed-from
-wanted=$(cat pyproject.toml environment.yaml scripts/setup.sh | cksum)
+wanted=$(cat .python-version pyproject.toml environment.yaml scripts/setup.sh | cksum)
 [[ -f $stamp && $(cat $stamp) == "$wanted" ]] && exit 0
 
 echo "Setting up .venv. This takes a few minutes, once."
-[[ -x .venv/bin/python ]] || "${PYTHON:-python3}" -m venv .venv
+version=$(cat .python-version)
+is_that_version() { "$1" -c "import sys; sys.exit(f'{sys.version_info[0]}.{sys.version_info[1]}' != '$version')" 2>/dev/null; }
+if ! is_that_version .venv/bin/python; then
+  python=${PYTHON:-$(command -v "python$version" || echo python3)}
+  if ! is_that_version "$python"; then
+    echo "halotune needs Python $version, and $python is not that. Install it, or name it: PYTHON=/path/to/python $0" >&2
+    exit 2
+  fi
+  if [[ -e .venv ]]; then
+    echo ".venv was made with another Python than $version. Move or delete it, and run this again." >&2
+    exit 2
+  fi
+  "$python" -m venv .venv
+fi
 sed -n 's/^ *- \(.*==.*\)$/\1/p' environment.yaml >.venv/pins.txt
 install() { .venv/bin/python -m pip install --quiet --constraint .venv/pins.txt "$@"; }
 

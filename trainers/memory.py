@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -23,8 +22,6 @@ from halotune.settings import ModelSettings, Settings
 from halotune.trainers.backends.single import Backend
 from halotune.trainers.optimizers import is_8bit
 from halotune.trainers.passes import Passes
-
-T = TypeVar("T")
 
 # Tokens times the model's width, beyond which a larger micro-batch is no faster, and the bounds on those tokens.
 BUSY = {"cpu": (1 << 19, 256, 4096), "cuda": (1 << 25, 4096, 32768)}
@@ -114,7 +111,7 @@ class OutOfMemoryRetry:
     def __init__(self, passes: Passes, may_checkpoint: bool) -> None:
         self.passes, self.may_checkpoint = passes, may_checkpoint
 
-    def __call__(self, attempt: Callable[[], T]) -> T:
+    def __call__[T](self, attempt: Callable[[], T]) -> T:
         while True:
             try:
                 return attempt()

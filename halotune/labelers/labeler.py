@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import xxhash
 
@@ -11,7 +11,6 @@ from halotune.dataloaders.prompts import Prompt
 from halotune.replies.journal import Entry, Journal
 from halotune.trainers.signals import Stopped
 
-T = TypeVar("T")
 ShouldStop = Callable[[], bool]
 Verdicts = Iterator[Entry]
 """Each has an `id` and a `score`, which is None if it could not be read."""
@@ -55,7 +54,7 @@ class Labeler:
         ]
 
 
-def through_journal(
+def through_journal[T](
     items: Sequence[tuple[str, T]],
     decide: Callable[[Mapping[str, T], ShouldStop], Verdicts],
     journal: Journal,

@@ -5,12 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 from halotune.errors import HalotuneError, TrainingError, UsageError, first_line
 from halotune.settings import ServerSettings
-
-Key = TypeVar("Key")
 
 # This many failures in a row mean that the fault is the server's or the settings', and not a row's.
 FAILURES_ALLOWED = 8
@@ -32,7 +30,7 @@ class Server:
         if not self.key and settings.key_variable != ServerSettings.key_variable:
             raise UsageError(f"{settings.group}.key_variable names a variable that is not set in the environment.")
 
-    def answers(
+    def answers[Key](
         self, requests: Iterable[tuple[Key, dict[str, Any]]], should_stop: Callable[[], bool]
     ) -> Iterator[tuple[Key, Answer]]:
         """In the order of arrival. Before it stops or fails, it waits for every request that is under way."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,6 @@ from halotune.dataloaders.packing import Batch
 from halotune.models.prepare import Policy, settle
 from halotune.trainers.optimizers import MakeOptimizer
 from halotune.trainers.world import World
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ class Backend:
         return self.module(batch)
 
     @torch.no_grad()
-    def lend(self, function: Callable[[Any], T]) -> T:
+    def lend[T](self, function: Callable[[Any], T]) -> T:
         """Calls it with the plain transformers model. Where weights are sharded, all must make the same calls."""
         return self.score(function)  # type: ignore[arg-type, return-value]
 
