@@ -101,7 +101,7 @@ def _put_in_order(journal: Journal, n_prompts: int, n_samples: int) -> Summary:
     counts = Counter("refused" if "refusal" in entry else "cut" if entry["cut_off"] else "whole" for entry in entries())
     if counts["refused"] == len(journal):
         journal.path.unlink()
-        raise UsageError("The server refused every prompt, for the reasons above. Check the server.* settings.")
+        raise UsageError("The server replied to no prompt, for the reasons above. Check the server.* settings.")
     write_lines(journal.path, (entry for entry in entries() if "refusal" not in entry))
     return {
         "prompts": n_prompts,
@@ -120,7 +120,7 @@ def _conclude(errand: Errand, summary: Summary) -> None:
     if summary["cut_off"]:
         say(f"{summary['cut_off']:,} replies did not end within max_new_tokens={errand.settings.max_new_tokens}.")
     if summary["refused"]:
-        say(f"{summary['refused']:,} replies are missing, because the server refused their prompts.")
+        say(f"{summary['refused']:,} replies are missing, because the server refused or withheld them.")
     say(f"{summary['samples']:,} samples: {path}")
     if errand.settings.alpaca_eval:
         say(f"For AlpacaEval: {_write_alpaca_eval(path, str(errand.settings.exp_name))}")

@@ -106,7 +106,7 @@ class ServerSettings(Checked):
     group: ClassVar[str] = "server"
     url: str | None = None
     model: str | None = None
-    key_variable: str = "OPENAI_API_KEY"
+    key_variable: str | None = None
     concurrency: int = limited(16, ge=1, le=1024)
     timeout: float = limited(300.0, gt=0)
     retries: int = limited(6, ge=0)
@@ -121,10 +121,11 @@ class ServerSettings(Checked):
         if self.url and not self.url.startswith(("http://", "https://")):
             raise UsageError(f"{self.group}.url must start with http:// or https://.")
         holds_secret = self.url and ("@" in urlsplit(self.url).netloc or "?" in self.url)
-        if holds_secret or not self.key_variable.isidentifier() or any("key" in name for name in self.options):
+        is_name = self.key_variable is None or self.key_variable.isidentifier()
+        if holds_secret or not is_name or any("key" in name for name in self.options):
             raise UsageError(
                 f"Settings are saved, so {self.group}.* may hold no key or password, and its url no query. Put the key "
-                f"in the environment, in OPENAI_API_KEY or the variable that {self.group}.key_variable names."
+                f"in an environment variable, and set {self.group}.key_variable to that variable's name."
             )
 
 

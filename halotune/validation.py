@@ -141,7 +141,8 @@ def _unknown(name: str, known: list[str]) -> str:
         return f"{name} is a HALOs setting that is not needed here: {HALOS_NOT_NEEDED[name]}. Leave it out."
     if name.endswith("key"):
         return (
-            f"There is no setting {name}, since settings are saved. Put the key in OPENAI_API_KEY in the environment."
+            f"There is no setting {name}, since settings are saved. Put the key in the environment: in OPENAI_API_KEY "
+            "for OpenAI, and for another server in the variable that judge.key_variable or server.key_variable names."
         )
     elsewhere = [key for key in known if key.rpartition(".")[2] == name.rpartition(".")[2]]
     hint = f" Did you mean {elsewhere[0]}?" if elsewhere else did_you_mean(name, known)

@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 
-def completion(text, finish_reason="stop"):
-    choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": finish_reason}
+def completion(text, finish_reason="stop", **fields):
+    choice = {"index": 0, "message": {"role": "assistant", "content": text, **fields}, "finish_reason": finish_reason}
     return 200, json.dumps({"id": "x", "object": "chat.completion", "created": 0, "model": "m", "choices": [choice]})
 
 

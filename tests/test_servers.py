@@ -23,7 +23,7 @@ SAMPLES = [{"prompt": f"Question {number}", "completion": "x" * number} for numb
 
 def judged_by(server, **more):
     return {"judge.url": server.url, "judge.model": "m", "feedback": "scored"} | {
-        f"judge.{k}": v for k, v in more.items()
+        f"judge.{k}": v for k, v in ({"key_variable": "OPENAI_API_KEY"} | more).items()
     }
 
 

@@ -33,7 +33,7 @@ _CONTROL_TOKEN = re.compile(r"<(?=[|\uff5c]|/?(s|bos|eos|pad|\w+_\w+)>|\w+\|>)|\
 
 class Judge(Labeler):
     def __init__(self, settings: JudgeSettings) -> None:
-        self.settings, self.server = settings, Server(settings)
+        self.settings, self.server = settings, Server(settings, optional=["temperature"])
 
     def identity(self) -> Any:
         return self.settings.model, self.settings.criteria, self.settings.options

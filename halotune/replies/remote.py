@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from halotune.console import Progress, say
+from halotune.console import Progress, printable, say
 from halotune.dataloaders.example import Message
 from halotune.dataloaders.prompts import Prompt
 from halotune.replies.journal import Entry
 from halotune.replies.local import Slot, id_of, reply_entry
-from halotune.replies.server import Server
+from halotune.replies.server import Answer, Server
 from halotune.settings import Settings
 
 
@@ -32,14 +32,24 @@ def remote_replies(
             "chat_template_kwargs": settings.template_args or None,
         }
 
+    untouched = (name for name in ("temperature", "top_p") if getattr(settings, name) == getattr(Settings, name))
+    server = Server(settings.server, optional=list(untouched))
     slots = (slot for slot in product(range(len(prompts)), range(settings.n_samples)) if id_of(slot) not in done)
     with Progress("Generating", len(prompts) * settings.n_samples, "replies", len(done)) as progress:
-        for slot, answer in Server(settings.server).answers(((slot, request(slot)) for slot in slots), should_stop):
-            entry = reply_entry(prompts, slot, answer.text, answer.cut_off)
+        for slot, answer in server.answers(((slot, request(slot)) for slot in slots), should_stop):
+            entry = reply_entry(prompts, slot, _as_written(answer), answer.cut_off)
             if answer.refusal:
-                say(f"{prompts[slot[0]].place}: the server refuses this prompt ({answer.refusal}).")
+                say(printable(f"{prompts[slot[0]].place}: the server gives no reply ({answer.refusal})."))
             yield entry | {"refusal": answer.refusal} if answer.refusal else entry
             progress.advance()
+
+
+def _as_written(answer: Answer) -> str:
+    """Puts back the reasoning that the server took out. Trained on without it, a model would learn to skip it."""
+    if not answer.reasoning.strip():
+        return answer.text
+    ending = f"\n</think>\n\n{answer.text.lstrip()}" if answer.text else ""
+    return f"<think>\n{answer.reasoning.strip()}{ending}"
 
 
 def _as_the_api_takes_it(message: Message) -> Message:
