@@ -89,10 +89,11 @@ def flash(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Op
 def flex(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options) -> Tensor:
     from torch.nn.attention.flex_attention import AuxRequest
 
-    softcap = options.softcap
+    # A Python float would become a symbol under dynamic shapes, which the kernel's template cannot take.
+    softcap = options.softcap and torch.full((), options.softcap, device=query.device)
     result = _flex_attention(query.is_cuda)(
         *(states[None].contiguous() for states in (query, key, value)),
-        score_mod=(lambda score, *_: softcap * torch.tanh(score / softcap)) if softcap else None,
+        score_mod=(lambda score, *_: softcap * torch.tanh(score / softcap)) if options.softcap else None,
         block_mask=_block_mask(layout, options.window),
         scale=options.scale,
         enable_gqa=True,

@@ -1,6 +1,7 @@
 """Models built from configs and rows of random words, so that the checks need no network."""
 
 import json
+import sys
 from contextlib import redirect_stdout
 from io import StringIO
 from pathlib import Path
@@ -24,6 +25,7 @@ SMALL = dict(zip(_SIZES, (1024, 256, 256, 2, 4), strict=True)) | {"num_key_value
 LLAMA_1B = dict(zip(_SIZES, (128256, 2048, 8192, 16, 32), strict=True)) | {
     "num_key_value_heads": 8,
     "tie_word_embeddings": True,
+    "max_position_embeddings": 32768,
 }
 LLAMA_8B = dict(zip(_SIZES, (128256, 4096, 14336, 32, 32), strict=True)) | {
     "num_key_value_heads": 8,
@@ -84,3 +86,9 @@ def run_quietly(settings: Settings, world: World) -> tuple[list[dict[str, float]
     folder = Path(settings.cache_dir, str(settings.exp_name))
     steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     return steps, json.loads((folder / "summary.json").read_text())
+
+
+if __name__ == "__main__":
+    for name, sizes in (("1B", LLAMA_1B), ("8B", LLAMA_8B)):
+        where = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        save_llama(Path(sys.argv[1], name), SMALL if "--tiny" in sys.argv else sizes, where)

@@ -23,14 +23,14 @@ TOLERANCE = {"fp32": 1e-3, "fp16": 0.01, "bf16": 0.06}
 SCALE = 256.0  # Keeps fp16's gradients from underflowing.
 
 
-def main() -> bool:
+def main(kinds: list[str]) -> bool:
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     words = np.random.default_rng(0).integers(1, N_WORDS, 900, dtype=np.int32)
     parts = [(words[:200], words[200:260]), (words[:200], words[260:600]), (words[600:640], words[640:900])]
     print("| Model | Precision | Asked for | Ran | Error of log-probs | Error of gradient | |\n" + "|---" * 7 + "|")
     passed = True
-    for kind, options in MODELS.items():
-        start = make_model(kind, **SMALL, **options, initializer_range=0.05).to(device)
+    for kind in kinds:
+        start = make_model(kind, **SMALL, **MODELS[kind], initializer_range=0.05).to(device)
         expected = plain_results(deepcopy(start), parts, device)
         for precision, dtype in DTYPES.items():
             for attention in ("auto", "flash", "flex", "sdpa", "padded"):
@@ -83,4 +83,4 @@ def results(model: Any, logps: torch.Tensor) -> list[torch.Tensor]:
 
 
 if __name__ == "__main__":
-    sys.exit(not main())
+    sys.exit(not main(sys.argv[1:] or list(MODELS)))

@@ -13,10 +13,10 @@ from halotune.trainers.passes import Work
 PEAKS = {"H100 80GB HBM3": 989, "H200": 989, "A100": 312}
 
 
-def needed_flops(job: Job, first_step: int = 0, with_reference: bool = True) -> float:
-    """Of a Llama-shaped model's products, from that step on. An adapter's own are too few to count."""
+def needed_flops(job: Job, steps: range | None = None, with_reference: bool = True) -> float:
+    """Of a Llama-shaped model's products, in these steps or in all. An adapter's own are too few to count."""
     corpus, plan, total = job.data.corpus, job.data.plan, 0.0
-    for index in range(first_step, len(plan)):
+    for index in steps or range(len(plan)):
         matched, mismatched = Work.matched(corpus, plan[index]), Work.mismatched(corpus, plan[index])
         weights, attention = forward_flops(job, matched)
         total += (2 if job.source.adapter_type else 3) * weights + 3 * attention
@@ -33,7 +33,8 @@ def forward_flops(job: Job, work: Work) -> tuple[float, float]:
         return 0, 0
     config, batch = job.source.text_config, Packer().pack(work.rows)
     width, n_layers, n_tokens = config.hidden_size, config.num_hidden_layers, batch.input_ids.size
-    queries, keys = (config.head_dim * heads for heads in (config.num_attention_heads, config.num_key_value_heads))
+    head_width = getattr(config, "head_dim", None) or width // config.num_attention_heads
+    queries, keys = (head_width * heads for heads in (config.num_attention_heads, config.num_key_value_heads))
     in_mlps = 3 * config.intermediate_size * ((n_layers - 1) * n_tokens + len(np.unique(batch.sources)))
     per_width = 2 * (queries + keys) * n_layers * n_tokens + in_mlps + config.vocab_size * work.n_scored
     return 2 * width * per_width, 4 * queries * n_layers * int((batch.position_ids + 1).sum())

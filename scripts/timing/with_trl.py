@@ -1,12 +1,14 @@
-"""TRL's side of scripts/benchmark.py."""
+"""TRL's side of scripts/benchmark.py and scripts/gpu_check.sh."""
 
 import json
 import os
 import sys
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 import trl
+import trl.trainer.utils
 from datasets import load_dataset
 from peft import LoraConfig
 from transformers import BitsAndBytesConfig
@@ -16,43 +18,57 @@ FASTEST_ON_CPU = {"sft": 1, "dpo": 1, "kto": 2}
 TRLS_DEFAULT_MICROBATCH = 8
 
 
-def train(
+def make_trainer(
     loss: str,
-    tuning: str,
     rows: str,
     folder: str,
     batch_size: int,
+    microbatch: int,
     model: str,
     precision: str,
     adapter: str,
-    prepare: bool,
-) -> None:
+    is_tuned: bool,
+    **options: Any,
+) -> Any:
     on_cpu = not torch.cuda.is_available()
-    microbatch = FASTEST_ON_CPU[loss] if tuning == "fastest" and on_cpu else TRLS_DEFAULT_MICROBATCH
+    if on_cpu:
+        # TRL computes its head on reply tokens alone only on a GPU. That choice is all that this name decides here.
+        trl.trainer.utils._use_triton = lambda _: True
     dtype = torch.bfloat16 if precision == "bf16" and adapter != "none" else torch.float32
     loading: dict[str, Any] = {"dtype": dtype}
     if adapter == "qlora":
         loading["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
         )
-    fastest = {"activation_checkpointing": False} | ({"packing": True} if loss == "sft" and not on_cpu else {})
+    if is_tuned:
+        is_renamed = "activation_checkpointing" in trl.SFTConfig.__dataclass_fields__  # transformers 5.17's is not.
+        options["activation_checkpointing" if is_renamed else "gradient_checkpointing"] = False
+    if is_tuned and not on_cpu:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each length, so TRL pads more for its sake.
+        options |= {"use_liger_kernel": bool(find_spec("liger_kernel")), "pad_to_multiple_of": 8}
     config = getattr(trl, f"{loss.upper()}Config")(
         output_dir=folder,
         per_device_train_batch_size=microbatch,
         gradient_accumulation_steps=batch_size // microbatch,
         num_train_epochs=1,
         save_strategy="no",
-        dataset_num_proc=os.cpu_count() if prepare and tuning == "fastest" else None,
         use_cpu=on_cpu,
         bf16=precision == "bf16",
         model_init_kwargs=loading,
-        **(fastest if tuning == "fastest" else {}),
+        **options,
     )
     data = load_dataset("json", data_files=rows, split="train", cache_dir=folder)
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-    trainer = getattr(trl, f"{loss.upper()}Trainer")(
+    return getattr(trl, f"{loss.upper()}Trainer")(
         model, args=config, train_dataset=data, peft_config=None if adapter == "none" else lora
     )
+
+
+def train(loss: str, tuning: str, prepare: bool, **task: Any) -> None:
+    is_tuned = tuning == "fastest"
+    microbatch = FASTEST_ON_CPU[loss] if is_tuned and not torch.cuda.is_available() else TRLS_DEFAULT_MICROBATCH
+    n_processes = os.cpu_count() if prepare and is_tuned else None
+    trainer = make_trainer(loss, microbatch=microbatch, is_tuned=is_tuned, dataset_num_proc=n_processes, **task)
     if not prepare:
         trainer.train()
         trainer.save_model()
