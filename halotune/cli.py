@@ -23,7 +23,7 @@ from halotune.console import speaks
 from halotune.errors import HalotuneError, UsageError, did_you_mean, first_line
 from halotune.inheritance import with_runs_settings
 from halotune.launch.leaving import exit_at_once
-from halotune.settings import ExportSettings, ReportSettings, Settings
+from halotune.settings import ExportSettings, ReportSettings, Settings, dotted
 from halotune.user_code import is_import_path
 from halotune.validation import check_settings, check_some_settings, defaults
 
@@ -31,15 +31,16 @@ ConfigStore.instance().store(name="defaults_of_settings", node=defaults())
 
 
 @hydra.main(config_path="pkg://halotune.config", config_name="config", version_base="1.3")
-def _hydra_program(composed: DictConfig) -> float | None:
+def _hydra_program(config: DictConfig) -> float | None:
     """What it returns goes to a sweeper."""
-    with _reporting():  # Here too, or Hydra would add a line of its own to the message.
+    with reporting():  # Here too, or Hydra would add a line of its own to the message.
         job = HydraConfig.get()
-        arguments = list(job.overrides.task)
-        if job.mode == RunMode.MULTIRUN and composed.exp_name:  # Derived names differ by themselves.
-            composed.exp_name = f"{composed.exp_name}-{job.job.num}"
-            arguments.append(f"++exp_name='{composed.exp_name}'")
-        settings = _checked(OmegaConf.to_container(composed, resolve=True, throw_on_missing=True), arguments)
+        overrides = list(job.overrides.task)
+        if job.mode == RunMode.MULTIRUN and config.get("exp_name"):  # Derived names differ by themselves.
+            config.exp_name = f"{config.exp_name}-{job.job.num}"
+            overrides.append(f"++exp_name='{config.exp_name}'")
+        composed = _composed(config, overrides)
+        settings = _checked(composed)
 
         if isinstance(settings, ReportSettings):
             from halotune.report.page import compare_runs
@@ -49,21 +50,45 @@ def _hydra_program(composed: DictConfig) -> float | None:
 
         from halotune.modes import start
 
-        return start(settings, arguments)
+        return start(settings, composed, [*_config_flags(), *overrides])
 
 
-def _checked(composed: Any, arguments: list[str]) -> Settings | ExportSettings | ReportSettings:
+def _composed(config: DictConfig, overrides: list[str]) -> dict[str, Any]:
+    composed: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    if not {"mode", "model", "server"} <= composed.keys():
+        name = HydraConfig.get().job.config_name
+        raise UsageError(f"The config file {name} lacks halotune's defaults. Begin it with defaults: [config, _self_]")
+    if composed["mode"] not in ("sample", "eval"):
+        return composed
+    given = [override.lstrip("+").partition("=")[0] for override in overrides]
+    if _config_flags():  # What the user's own file changes is as good as typed.
+        usual = dotted(defaults())
+        given += [name for name, value in dotted(composed).items() if value not in (usual.get(name), [])]
+    return with_runs_settings(composed, given)
+
+
+def _config_flags() -> list[str]:
+    """Those that chose the config file. A run records them with its overrides."""
+    job = HydraConfig.get()
+    paths = {source.provider: source.path for source in job.runtime.config_sources}
+    flags = {
+        "config-path": paths.get("main"),
+        "config-dir": paths.get("command-line"),
+        "config-name": job.job.config_name,
+    }
+    return [f"--{flag}={value}" for flag, value in flags.items() if value not in (None, "halotune.config", "config")]
+
+
+def _checked(composed: dict[str, Any]) -> Settings | ExportSettings | ReportSettings:
     mode = composed["mode"]
     if mode == "export" and composed["exp_name"]:
         return check_some_settings(ExportSettings, composed)
     if mode == "report":
         return check_some_settings(ReportSettings, composed)
-    if mode in ("sample", "eval"):
-        composed = with_runs_settings(composed, [argument.lstrip("+").partition("=")[0] for argument in arguments])
     if mode in ("train", "check", "export") and "_target_" not in composed.get("loss", {}):
         raise _missing("exp_name=RUN" if mode == "export" else "loss=kto")
     is_named = composed["model"]["name_or_path"] or composed["model"]["load_from"] or composed["server"]["url"]
-    if mode != "label" and not is_named and not HydraConfig.get().runtime.choices["model"]:
+    if mode != "label" and not is_named and not HydraConfig.get().runtime.choices.get("model"):
         raise _missing("model.load_from=RUN or model=smollm135m" if mode in ("sample", "eval") else "model=smollm135m")
     return check_settings(composed)
 
@@ -74,32 +99,39 @@ def _missing(example: str) -> UsageError:
 
 def main(arguments: list[str] | None = None) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and the message and exit status are ours.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # Data is shown, and a batch job's locale may be ASCII.
-    sys.argv[1:] = map(_forced, arguments or sys.argv[1:] or ["--help"])
+    # Hydra takes overrides only in one stretch, and the SLURM scripts add theirs after the user's flags.
+    sys.argv[1:] = sorted(map(_forced, arguments or sys.argv[1:] or ["--help"]), key=_is_no_override)
     if arguments is None:
         gc.disable()  # Until modes.py is imported: collecting among the imports' objects takes a second.
-    with _reporting():
+    with reporting():
         _hydra_program()
     if arguments is None and os.environ.get("WORLD_SIZE", "1") != "1":
         exit_at_once(0)
 
 
 @contextmanager
-def _reporting() -> Iterator[None]:
+def reporting() -> Iterator[None]:
+    """Ends the program with a failure's message and status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Data is shown, and a batch job's locale may be ASCII.
     try:
         try:
             yield
         except (HydraException, OmegaConfBaseException) as error:
             raise UsageError(_hydra_complaint(error)) from None
     except HalotuneError as error:
-        if speaks():
+        is_nodes_first = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0"
+        if speaks() or (getattr(error, "is_of_one_node", False) and is_nodes_first):
             print(f"halotune: {error}", file=sys.stderr)
         else:  # The first process has the same error. Leaving at once could get it ended before it has said so.
             time.sleep(5)
         sys.exit(error.status)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _is_no_override(argument: str) -> bool:
+    return not re.match(r"~\w|\+*[A-Za-z_][\w./@]*=", argument)
 
 
 def _forced(argument: str) -> str:

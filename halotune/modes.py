@@ -4,6 +4,7 @@ import atexit
 import gc
 import sys
 from dataclasses import replace
+from typing import Any
 
 import transformers
 
@@ -15,8 +16,9 @@ from halotune.job import plan_job
 from halotune.label import label
 from halotune.launch.accelerate_config import with_accelerates_choices
 from halotune.launch.environment import processes_to_start
+from halotune.launch.gpus import check_computes, check_gpus_are_available
 from halotune.launch.group import joined
-from halotune.launch.supervisor import die_with_supervisor, supervise, told_to_supervisor
+from halotune.launch.supervisor import supervise
 from halotune.models.devices import reuse_freed_memory
 from halotune.run import train
 from halotune.sample import sample
@@ -29,14 +31,16 @@ gc.enable()
 atexit.register(gc.unfreeze)  # Or they are never freed, which triton reports as a leak.
 
 
-def start(settings: Settings | ExportSettings, arguments: list[str]) -> float | None:
+def start(settings: Settings | ExportSettings, composed: dict[str, Any], arguments: list[str]) -> float | None:
     """Returns a training run's or an evaluation's `eval_metric`.
 
-    `arguments` is the command line that gives these settings, for any processes that are started.
+    `composed` is the configuration that gave these settings, for any processes that are started.
     """
-    die_with_supervisor()
+    needs_device = isinstance(settings, Settings) and _runs_a_model(settings)
+    if needs_device:
+        check_gpus_are_available()
     if isinstance(settings, Settings) and _uses_every_device(settings) and (node := processes_to_start(settings)):
-        return supervise(node, arguments)
+        return supervise(node, composed, arguments)
     if not (speaks() and sys.stderr.isatty()):
         transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
@@ -44,13 +48,15 @@ def start(settings: Settings | ExportSettings, arguments: list[str]) -> float | 
         say(conflict)
 
     with joined() as world:
+        if needs_device:
+            check_computes(world.device)
         if world.device.type == "cpu":
             reuse_freed_memory()
         if isinstance(settings, Settings):
             settings = with_accelerates_choices(settings)
             if _uses_every_device(settings):
                 run = {"train": train, "eval": evaluate, "sample": sample}[settings.mode]
-                return told_to_supervisor(run(settings, world, arguments))
+                return run(settings, world, arguments)
         if world.is_first:
             _on_one_process(settings, world.alone(), arguments)
     return None
@@ -58,6 +64,10 @@ def start(settings: Settings | ExportSettings, arguments: list[str]) -> float | 
 
 def _uses_every_device(settings: Settings) -> bool:
     return settings.mode in ("train", "eval", "sample") and not settings.server.url
+
+
+def _runs_a_model(settings: Settings) -> bool:
+    return _uses_every_device(settings) or (settings.mode == "label" and bool(settings.labeler.reward_model))
 
 
 def _on_one_process(settings: Settings | ExportSettings, world: World, arguments: list[str]) -> None:

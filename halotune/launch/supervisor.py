@@ -6,13 +6,13 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
-from tempfile import NamedTemporaryFile
-from typing import NoReturn
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
+import yaml
 
 import halotune
 from halotune.errors import TrainingError
@@ -20,22 +20,21 @@ from halotune.launch.environment import Node
 from halotune.trainers.signals import STOP_SIGNALS
 
 SECONDS_TO_FOLLOW = 10
-_RESULT_FILE = "HALOTUNE_RESULT_FILE"  # Set only for the processes that a supervisor starts.
+COMMAND, RESULT = "command.yaml", "result.json"
 
 
-def supervise(node: Node, arguments: list[str]) -> float | None:
-    with NamedTemporaryFile("r") as result:
-        _run_workers(node, arguments, result.name)
-        return json.loads(result.read() or "null")
+def supervise(node: Node, composed: dict[str, Any], arguments: list[str]) -> float | None:
+    """The workers get the configuration itself. Composing it again could give another, even from the same arguments."""
+    with TemporaryDirectory() as folder:
+        Path(folder, COMMAND).write_text(
+            yaml.safe_dump({"composed": composed, "arguments": arguments}, sort_keys=False)
+        )
+        Path(folder, RESULT).write_text("null")
+        _run_workers(node, folder)
+        return json.loads(Path(folder, RESULT).read_text())
 
 
-def told_to_supervisor(figure: float | None) -> float | None:
-    if figure is not None and _RESULT_FILE in os.environ:
-        Path(os.environ[_RESULT_FILE]).write_text(json.dumps(figure))
-    return figure
-
-
-def _run_workers(node: Node, arguments: list[str], result_file: str) -> None:
+def _run_workers(node: Node, folder: str) -> None:
     shared = {
         "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // node.n_processes)),
         **os.environ,
@@ -45,11 +44,10 @@ def _run_workers(node: Node, arguments: list[str], result_file: str) -> None:
         "PYTHONPATH": os.pathsep.join(
             [str(Path(halotune.__file__).parent.parent), *filter(None, [os.getenv("PYTHONPATH")])]
         ),
-        _RESULT_FILE: result_file,
     }
     workers = [
         subprocess.Popen(
-            [sys.executable, "-m", "halotune", *arguments],
+            [sys.executable, "-m", "halotune.launch.worker", folder],
             env=shared | {"LOCAL_RANK": str(i), "RANK": str(node.rank * node.n_processes + i)},
             stdin=subprocess.PIPE,
         )
@@ -74,17 +72,6 @@ def _run_workers(node: Node, arguments: list[str], result_file: str) -> None:
         raise TrainingError(f"A process was ended by {signal.Signals(-status).name}.{cause} The same command resumes.")
     if status:
         sys.exit(status)
-
-
-def die_with_supervisor() -> None:
-    """Its end of our standard input closes however it dies. An orphan would keep the run's folder locked."""
-
-    def watch() -> NoReturn:
-        os.read(0, 1)
-        os._exit(1)
-
-    if _RESULT_FILE in os.environ:
-        threading.Thread(target=watch, daemon=True).start()
 
 
 def free_port() -> int:
