@@ -4,13 +4,13 @@ import ctypes
 import platform
 import resource
 import sys
-from pathlib import Path
 
 import numpy as np
 import psutil
 import torch
 from torch import Tensor
 
+from halotune.models.cgroups import memory_limits
 from halotune.settings import Precision
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -51,16 +51,14 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
 def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    container_limit = Path("/sys/fs/cgroup/memory.max")
-    limit = container_limit.read_text().strip() if container_limit.exists() else "max"
-    return min(psutil.virtual_memory().total, sys.maxsize if limit == "max" else int(limit))
+    return min([psutil.virtual_memory().total, *(limit.total for limit in memory_limits())])
 
 
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    return min(psutil.virtual_memory().available, total_memory(device) - psutil.Process().memory_info().rss)
+    return min([psutil.virtual_memory().available, *(limit.free for limit in memory_limits())])
 
 
 def peak_memory(device: torch.device) -> int:

@@ -1,0 +1,49 @@
+"""The memory limits that a container or a scheduler such as SLURM sets. The machine's own figures do not show them."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+PROC = Path("/proc/self")
+# By the type of the file system: the file with the limit, and what memory.stat calls memory that cannot be reclaimed.
+_NAMES = {
+    "cgroup2": ("memory.max", ("anon", "shmem")),
+    "cgroup": ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
+}
+
+
+@dataclass(frozen=True)
+class Limit:
+    total: int
+    free: int
+    """What all of the processes under the limit have left."""
+
+
+def memory_limits() -> list[Limit]:
+    """Of this process's cgroup and its ancestors, each of which binds it."""
+    limits = []
+    for kind, folder in _cgroups():
+        limit_file, held = _NAMES[kind]
+        with suppress(OSError, ValueError):  # It has no memory controller, or the limit is "max".
+            total = int((folder / limit_file).read_text())
+            stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            limits.append(Limit(total, max(0, total - sum(int(stat.get(name, 0)) for name in held))))
+    return limits
+
+
+def _cgroups() -> Iterator[tuple[str, Path]]:
+    try:
+        memberships, mounts = ((PROC / name).read_text(errors="replace") for name in ("cgroup", "mountinfo"))
+    except OSError:  # Only Linux has them.
+        return
+    own = {}
+    for _, controllers, path in (line.split(":", 2) for line in memberships.splitlines()):
+        if not controllers or "memory" in controllers.split(","):
+            own["cgroup" if controllers else "cgroup2"] = Path(path)
+    for fields in map(str.split, mounts.splitlines()):
+        # A container mounts only its own part of the tree, whose top is `root`.
+        root, mount_point, kind = fields[3], fields[4], fields[fields.index("-") + 1]
+        if kind in own and own[kind].is_relative_to(root) and (kind == "cgroup2" or "memory" in fields[-1].split(",")):
+            inside = own[kind].relative_to(root)
+            yield from ((kind, mount_point / path) for path in (inside, *inside.parents))
