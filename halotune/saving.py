@@ -1,5 +1,6 @@
 """Puts the trained model in the run's folder, and on the Hub when asked."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -7,11 +8,18 @@ import torch
 from safetensors import SafetensorError
 
 from halotune.console import say
-from halotune.errors import TrainingError, first_line
+from halotune.errors import TrainingError, UsageError, first_line
 from halotune.models.export import Exporter, Saved
 from halotune.models.prepare import Policy
 from halotune.run_folder import RunFolder
 from halotune.settings import HubSettings
+
+# What a loader reads from the top of a repository. An earlier model's would mix with ours, or stand in for it.
+_MODEL_FILE = re.compile(
+    r"([\w.-]+\.safetensors|(pytorch|adapter)_model[\w.-]*\.bin)(\.index\.json)?|"
+    r"(config|(adapter|generation|tokenizer)_config|loreft|tokenizer|special_tokens_map|added_tokens|vocab)\.json|"
+    r"chat_template\.(jinja|json)|tokenizer\.model|merges\.txt|base_fingerprint\.txt"
+)
 
 
 def write_final(
@@ -32,13 +40,29 @@ def push(folder: Path, settings: HubSettings) -> None:
 
     try:
         api = HfApi()
+        # A repository that exists keeps its visibility, whatever is asked for here.
         url = api.create_repo(str(settings.repo_id), private=settings.private, exist_ok=True)
+        is_private = api.model_info(url.repo_id).private
+        if settings.private and not is_private:
+            raise UsageError(
+                f"{url.repo_id} is public, so nothing was pushed. The model is safe in {folder}. Push it with "
+                "mode=export: to another hub.repo_id, or with hub.private=false to publish it."
+            )
+        earlier = filter(_MODEL_FILE.fullmatch, api.list_repo_files(url.repo_id))
+        stale = sorted(name for name in earlier if not (folder / name).exists())
         api.upload_folder(
-            repo_id=url.repo_id, folder_path=folder, commit_message="Upload a model trained with halotune"
+            repo_id=url.repo_id,
+            folder_path=folder,
+            delete_patterns=stale or None,
+            commit_message="Upload a model trained with halotune",
         )
+    except UsageError:
+        raise
     except Exception as error:  # The Hub's client raises its HTTP library's errors as well as its own.
         raise TrainingError(
             f"Cannot push to {settings.repo_id}: {first_line(error)}\nThe model is safe in {folder}. "
             "Check the name and the network, run `hf auth login`, then push with mode=export."
         ) from None
-    say(f"Pushed to {url}")
+    if stale:
+        say(f"Removed an earlier model's files, which stay in the repository's history: {', '.join(stale)}")
+    say(f"Pushed to {url}, which is {'private' if is_private else 'public'}.")

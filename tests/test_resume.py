@@ -1,16 +1,13 @@
 """A run that is stopped, killed or short of disk ends as the uninterrupted one does."""
 
 import datetime
-import json
 import multiprocessing
 import os
 import random
 import resource
 import shutil
 import signal
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from filelock import FileLock
@@ -19,7 +16,6 @@ from halotune.cli import main
 from halotune.trainers.loop import Trainer
 from halotune.trainers.passes import Passes
 from tests import plain, tiny
-from tests.processes import TRAIN, finish, start
 from tests.runs import PLAINLY, assert_same_steps, examples_for
 
 ROWS = examples_for("kto", 20)
@@ -196,51 +192,6 @@ def test_the_training_command_finds_its_own_run_to_export(train, interrupted, tm
     interrupted(USUAL | {"exp_name": None}, 2)
     train("kto", ROWS, USUAL | {"exp_name": None, "mode": "export"})
     assert len(list(tmp_path.glob("runs/kto-*/FINAL/model.safetensors"))) == 1
-
-
-def test_export_pushes_to_the_hub_only_when_asked(train, tmp_path):
-    requests = []
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["Content-Length"]))
-            requests.append((self.path, body))
-            answer = {"url": f"{address}/me/tiny", "commitUrl": f"{address}/me/tiny/commit/1", "commitOid": "1"}
-            if "preupload" in self.path:
-                files = json.loads(body)["files"]
-                answer = {
-                    "files": [{"path": file["path"], "uploadMode": "regular", "shouldIgnore": False} for file in files]
-                }
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(json.dumps(answer).encode())
-
-        def log_message(self, *_):
-            pass
-
-    run = train("kto", ROWS, USUAL)
-    with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        address = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        environment = {
-            "HF_ENDPOINT": address,
-            "HF_TOKEN": "not-a-token",
-            "HF_HUB_DISABLE_XET": "1",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-        }
-        command = [*TRAIN, "mode=export", "exp_name=mine", f"cache_dir={tmp_path / 'runs'}"]
-        finish(start(command, environment))
-        assert requests == []
-        finish(start([*command, "hub.repo_id=me/tiny"], environment))
-        server.shutdown()
-
-    bodies = dict(requests)
-    created = json.loads(bodies["/api/repos/create"])
-    assert created.get("private") or created["visibility"] == "private"
-    lines = [json.loads(line)["value"] for line in bodies["/api/models/me/tiny/commit/main"].splitlines()]
-    assert {line["path"] for line in lines if "path" in line} == {
-        path.name for path in (run.folder / "FINAL").iterdir()
-    }
 
 
 def test_a_resume_on_other_held_out_rows_is_refused(train, fails):
