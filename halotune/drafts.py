@@ -1,8 +1,8 @@
-"""Writes a file so that it is either whole or as it was."""
+"""Writes a file so that it is either whole or as it was, and removes files but never a folder's other content."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,15 @@ def write_text(path: Path, text: str) -> None:
 def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
     with replacing(path) as draft, draft.open("wb") as file:
         file.writelines(map(json_line, records))
+
+
+def remove(files: Iterable[Path], root: Path) -> None:
+    """Folders below `root` that this leaves empty go too."""
+    for path in files:
+        path.unlink(missing_ok=True)
+        with suppress(OSError):
+            for parent in path.relative_to(root).parents[:-1]:
+                (root / parent).rmdir()
 
 
 def json_line(record: Mapping[str, Any]) -> bytes:

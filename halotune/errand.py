@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from halotune.console import say
-from halotune.identity import as_dict, derived_name
+from halotune.identity import as_dict, derived_name, inputs_of
 from halotune.run_folder import FORMAT_VERSION, RunFolder
 from halotune.settings import Settings
 from halotune.trainers.signals import StopRequest
@@ -23,8 +23,6 @@ class Errand:
         name = settings.exp_name or derived_name(settings, model, identity)
         self.settings, self.identity = replace(settings, exp_name=name), identity
         self.folder = RunFolder(Path(settings.cache_dir).expanduser() / name, settings.mode)
-        datasets = (*settings.datasets, *(settings.test_datasets or ()))
-        self.inputs = [Path(item).expanduser().resolve() for item in datasets]
 
     def run(self, work: Callable[[Callable[[], bool]], Summary], world: World, arguments: Sequence[str]) -> Summary:
         """Returns the summary, also of a run that was finished before. Every process must enter."""
@@ -32,7 +30,7 @@ class Errand:
         with folder.locked() if world.is_first else nullcontext():
             # An attempt that got nothing, say for a misspelt name, does not stand in the way of the next.
             starts_over = world.gather(self.settings.overwrite or not folder.holds_results())[0]
-            folder.check_holds(self.identity, starts_over, self.inputs)
+            folder.check_holds(self.identity, starts_over, inputs_of(self.settings))
             if world.gather(folder.is_finished())[0] and not starts_over:
                 say(f"{folder.path} is already finished, and is left untouched. overwrite=true starts it over.")
                 return folder.read("summary.json")

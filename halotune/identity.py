@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -71,6 +72,17 @@ def sampling_identity(settings: Settings, prompts: Sequence[Prompt]) -> dict[str
         "temperature": settings.sampling_temperature,
         "the prompts": digest([prompt.key for prompt in prompts]),
     }
+
+
+def inputs_of(settings: Settings) -> list[Path]:
+    """The files and folders that the settings name."""
+    model, labeler = settings.model, settings.labeler
+    data = (*settings.datasets, *(settings.test_datasets or ()))
+    models = (model.name_or_path, model.load_from, model.reference, model.tokenizer_name_or_path, settings.opponent)
+    items = filter(None, (*data, *models, settings.template, labeler.reward_model, labeler.function))
+    # An item may be NAME@FOLDER, or FILE.py:NAME.
+    names = (name for item in items for name in (item, item.partition("@")[2], item.rpartition(":")[0]))
+    return [Path(name) for name in map(os.path.expanduser, names) if os.path.exists(name)]
 
 
 def check_is_start_of(run: RunFolder, source: ModelSource) -> None:

@@ -11,7 +11,7 @@ import torch
 from halotune.console import say
 from halotune.drafts import replacing, write_text
 from halotune.errors import HalotuneError, UsageError, first_line
-from halotune.identity import as_dict, digest
+from halotune.identity import as_dict, digest, inputs_of
 from halotune.job import Job, plan_job
 from halotune.loading import load_for_scoring, load_for_training, with_backend
 from halotune.models.devices import is_out_of_memory, return_freed_memory
@@ -45,9 +45,14 @@ def train(settings: Settings, world: World, arguments: Sequence[str] = ()) -> fl
     job = replace(job, settings=with_backend(job.settings, job.source, world))
 
     with job.folder.locked() if world.is_first else nullcontext():
-        inputs = [*job.source.folders, *(job.reference.folders if job.reference else ())]
+        inputs = [*inputs_of(settings), *job.source.folders, *(job.reference.folders if job.reference else ())]
         job.folder.check_holds(job.identity, settings.overwrite, inputs)
         if world.gather(job.folder.is_finished())[0] and not settings.overwrite:
+            if not job.folder.holds_model():
+                raise UsageError(
+                    f"{job.folder.path} is finished, but its model is gone from FINAL/. Put it back, make it from a "
+                    "checkpoint with mode=export, or train it again with overwrite=true."
+                )
             say(f"{job.folder.path} is already finished, and is left untouched. overwrite=true starts it over.")
             return job.folder.figure(settings.eval_metric)
         _check_evaluates_alike(job)
@@ -89,7 +94,7 @@ def _train(job: Job, world: World, arguments: Sequence[str]) -> None:
             folder.start(job.identity, job.today, arguments)
         (folder.path / ENDING).unlink(missing_ok=True)
         folder.write("config.yaml", as_dict(settings))
-        (folder.path / TEMPLATE).write_text(job.exporter.template, encoding="utf-8")
+        write_text(folder.path / TEMPLATE, job.exporter.template)
         folder.write("data_report.json", job.data.report)
         with replacing(folder.path / PROMPTS) as draft:
             job.data.training_prompts.tofile(draft)
@@ -150,7 +155,7 @@ def _reporting_an_early_end(folder: RunFolder) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        with suppress(OSError):  # A full disk may be why the run ended, and that is the error to show.
+        with suppress(OSError, UsageError):  # A full disk may be why the run ended, and that is the error to show.
             write_text(folder.path / ENDING, str(error) if isinstance(error, HalotuneError) else first_line(error))
             write_report([folder], folder.path / REPORT)
         raise

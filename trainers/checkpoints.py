@@ -2,9 +2,10 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from halotune.console import say
 from halotune.errors import TrainingError, UsageError, first_line
+from halotune.run_folder import CHECKPOINT_FILE, numbered
 from halotune.trainers.backends.single import Backend
 from halotune.trainers.state import State
 from halotune.trainers.world import World
@@ -33,7 +35,7 @@ class Checkpoints:
 
     def save(self, backend: Backend, state: State, is_kept: bool = False) -> Path:
         """`is_kept` spares it from pruning."""
-        path = self.folder / f"step-{state.step:08}"
+        path = self._path(state.step)
         self._write(path, _entries(backend, with_optimizer=True), {"state": asdict(state), "is_kept": is_kept})
         if self.world.is_first:
             self._prune(path)
@@ -45,10 +47,13 @@ class Checkpoints:
         if self.world.is_first:
             self._prune_best(also_needed=step)
 
+    def steps(self) -> list[int]:
+        """Those that have a checkpoint, whole or not. One process may ask alone."""
+        return [int(path.name.removeprefix("step-")) for path in numbered(self.folder, "step") if _own_files(path)]
+
     def newest(self) -> Path | None:
         """The newest that is whole."""
-        paths = self.world.gather(sorted(self.folder.glob("step-*"), reverse=True))[0]
-        for path in paths:
+        for path in map(self._path, reversed(self.world.gather(self.steps())[0])):
             if self._is_whole(path):
                 best = self.state_of(path).best_step
                 if best is None or not self.best(best).exists() or self._is_whole(self.best(best)):
@@ -57,7 +62,7 @@ class Checkpoints:
         return None
 
     def at_step(self, step: int) -> Path | None:
-        path = self.folder / f"step-{step:08}"
+        path = self._path(step)
         return path if self._is_whole(path) else None
 
     def weights(self, path: Path) -> Iterator[tuple[str, Tensor]]:
@@ -98,12 +103,15 @@ class Checkpoints:
     def best(self, step: int) -> Path:
         return self.folder / f"best-{step:08}"
 
+    def _path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08}"
+
     def _write(self, path: Path, entries: Iterator[tuple[str, Any]], extras: dict[str, Any]) -> None:
-        """It gets its name only when every file is on disk, so a checkpoint that has one was once whole."""
+        """It gets its manifest only when every file is on disk, so a checkpoint that has one was once whole."""
         draft = self.folder / "draft"
         writer = _Writer(draft, self.world.rank)
         if self.world.is_first:
-            shutil.rmtree(draft, ignore_errors=True)
+            _remove(draft)
         self.world.wait()
         values, loads = {}, [0] * self.world.size
         for key, value in entries:
@@ -125,7 +133,7 @@ class Checkpoints:
             )
         if failure := self.world.gather(failure)[0]:
             if self.world.is_first:
-                shutil.rmtree(draft, ignore_errors=True)
+                _remove(draft)
             raise TrainingError(
                 f"Cannot write {path}: {failure}. Earlier checkpoints are whole. Free some disk space, "
                 "then run the same command to resume."
@@ -143,20 +151,19 @@ class Checkpoints:
         """Any that are numbered past the newest were passed over as damaged."""
         ordinary = [path for path, manifest in self._manifests().items() if path <= newest and not manifest["is_kept"]]
         kept = [path for path, manifest in self._manifests().items() if path <= newest]
-        doomed = {*self.folder.glob("step-*")} - {*kept} | {*ordinary} - {*kept[-self.keep :]}
+        doomed = {*numbered(self.folder, "step")} - {*kept} | {*ordinary} - {*kept[-self.keep :]}
         for path in doomed:
-            (path / MANIFEST).unlink(missing_ok=True)
-            shutil.rmtree(path)
+            _remove(path)
         self._prune_best()
 
     def _prune_best(self, also_needed: int | None = None) -> None:
         steps = [also_needed, *(manifest["state"]["best_step"] for manifest in self._manifests().values())]
-        for path in {*self.folder.glob("best-*")} - {self.best(step) for step in steps if step is not None}:
-            shutil.rmtree(path)
+        for path in {*numbered(self.folder, "best")} - {self.best(step) for step in steps if step is not None}:
+            _remove(path)
 
     def _manifests(self) -> dict[Path, dict[str, Any]]:
         manifests = {}
-        for path in sorted(self.folder.glob("step-*")):
+        for path in numbered(self.folder, "step"):
             try:
                 manifests[path] = _manifest(path)
             except (OSError, ValueError, KeyError):
@@ -205,12 +212,30 @@ def _commit(draft: Path, path: Path, manifest: dict[str, Any]) -> str | None:
     try:
         (draft / MANIFEST).write_text(json.dumps(manifest | {"checksum": _digest(manifest)}), encoding="utf-8")
         _sync(draft / MANIFEST)
-        shutil.rmtree(path, ignore_errors=True)
-        draft.rename(path)
+        _remove(path)
+        path.mkdir(exist_ok=True)
+        for name in (*manifest["files"], MANIFEST):  # One by one, since either folder may hold a user's files.
+            shutil.copymode(draft / MANIFEST, draft / name)  # safetensors ignores the umask.
+            shutil.move(draft / name, path / name)
+        _sync(path)
         _sync(path.parent)
+        _remove(draft)
     except OSError as error:
         return first_line(error)
     return None
+
+
+def _own_files(path: Path) -> list[Path]:
+    """The manifest comes first."""
+    return sorted(file for file in path.glob("*") if re.fullmatch(CHECKPOINT_FILE, file.name))
+
+
+def _remove(path: Path) -> None:
+    if not path.is_symlink():  # Whoever moved it elsewhere means to keep it.
+        for file in _own_files(path):
+            file.unlink()
+        with suppress(OSError):  # It holds a user's files.
+            path.rmdir()
 
 
 def _manifest(path: Path) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from halotune.drafts import write_text
+from halotune.model_files import ModelFiles
 from halotune.report.run_view import RunView
 from halotune.run_folder import RunFolder
 
@@ -35,7 +36,9 @@ def write_model_card(folder: RunFolder, final: Path, summary: dict[str, Any]) ->
         *_data(run),
         *_figures(run),
     ]
-    write_text(final / "README.md", "\n".join(lines))
+    with ModelFiles(final.parent).staging(replaces_all=False) as staging:
+        (staging / final.name).mkdir()
+        write_text(staging / final.name / "README.md", "\n".join(lines))
 
 
 def _command(run: RunView) -> Iterator[str]:

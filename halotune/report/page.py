@@ -18,7 +18,7 @@ from halotune.errors import UsageError
 from halotune.report.charts import COLOURS, Chart, Line, chart
 from halotune.report.run_view import RunView
 from halotune.report.verdict import verdict_on
-from halotune.run_folder import REPORT, RunFolder
+from halotune.run_folder import REPORT, RunFolder, check_may_replace
 from halotune.settings import ReportSettings, dotted
 
 # Each chart's figures. One that training logs is drawn with its held-out twin.
@@ -47,7 +47,8 @@ def compare_runs(settings: ReportSettings) -> None:
         raise UsageError("mode=report needs runs: a list of names or folders, as in runs=[first,second].")
     folders = [RunFolder(root / name if (root / name).is_dir() else Path(name).expanduser()) for name in names]
     for folder in folders:
-        if not folder.config() or folder.record().get("mode", "train") not in ("train", "eval"):
+        record = folder.record()
+        if not (record and record.get("mode", "train") in ("train", "eval") and folder.config()):
             raise UsageError(f"runs: there is no training run or evaluation in {folder.path}. Check it and cache_dir.")
     derived = root / f"report-{xxhash.xxh3_64_hexdigest(repr(names).encode())[:8]}"
     target = RunFolder(root / settings.exp_name if settings.exp_name else derived if names[1:] else folders[0].path)
@@ -81,6 +82,7 @@ def write_report(folders: list[RunFolder], path: Path, summary: dict[str, Any] |
         tables={"Settings that differ": differing, **tables},
         settings=settings,
     )
+    check_may_replace(path)
     write_text(path, page)
 
 
