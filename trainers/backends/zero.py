@@ -5,14 +5,18 @@ DeepSpeed runs in fp32, under the same autocast and loss scale as every other ba
 
 import logging
 import math
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
+from unittest.mock import patch
 
 import deepspeed
+import numpy as np
 import torch
 from deepspeed import utils as fragments
+from deepspeed.utils import groups
 from torch import Tensor, nn
 
 from halotune.models.prepare import require_input_gradients, settle
@@ -21,12 +25,14 @@ from halotune.trainers.backends.single import Backend
 from halotune.trainers.optimizers import MakeOptimizer
 
 LARGEST_BUCKET = 100_000_000
+_SHORTEST_ROW = [np.array([~0, 0], np.int32)]
 
 
 class Zero1(Backend):
     name = "zero1"
     stage: ClassVar[int] = 1
     module: Any
+    has_state = False
 
     def _place(self) -> nn.Module:
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
@@ -34,6 +40,9 @@ class Zero1(Backend):
             "ignore", category=FutureWarning, module="torch.distributed"
         )  # About DeepSpeed's calls.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled, and is not needed.
+        os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed needs it, and no launcher has set it for one process.
+        if self.world.size == 1:  # It remembers the process group of a sweep's last run, which is gone.
+            groups._WORLD_GROUP = None
         deepspeed.init_distributed("nccl" if self.world.device.type == "cuda" else "gloo", verbose=False)
         self.n_shards = self.world.size
         self._settle()
@@ -78,16 +87,40 @@ class Zero1(Backend):
         return math.nan if self.module.optimizer.overflow else float(self.module.get_global_grad_norm()) / loss_scale
 
     def discard_gradients(self) -> None:
-        """Only a step clears all of DeepSpeed's buffers, so this takes one of no effect. It is called before step 1.
+        """Only a step that follows a whole pass clears all of DeepSpeed's buffers, so this takes one of no effect."""
+        if not self.has_state:
+            self._create_state()
+            return
+        self._end_broken_pass()
+        with torch.enable_grad(), self.microbatch(is_last=True):
+            self.backward(self.score(self.policy.scorer.packer().pack([_SHORTEST_ROW])).sum() * 0)
+        # Even with no gradient and no rate, the optimizer's own step would age its averages.
+        with patch.object(self.optimizer, "step"):
+            self.module.step()
 
-        That also creates the optimizer's state, which a resume can then fill.
-        """
+    def _create_state(self) -> None:
+        """After the first pass. A resume can then fill the state, which an optimizer makes only in its first step."""
         (group,) = self.optimizer.param_groups
         decay, group["weight_decay"], group["lr"], self.loss_scale = group["weight_decay"], 0.0, 0.0, math.inf
         self.module.step()
-        group["weight_decay"] = decay
+        group["weight_decay"], self.has_state = decay, True
         for state in self.optimizer.state.values():
             state.get("step", torch.zeros(())).zero_()
+
+    def _end_broken_pass(self) -> None:
+        """A backward pass that ran out of memory leaves gradients half reduced, and DeepSpeed waiting for the rest."""
+        zero = self.module.optimizer
+        zero.exit_backward()
+        for weight in self.weights.values():
+            weight.grad = None
+        self._empty_buckets(zero)
+
+    def _empty_buckets(self, zero: Any) -> None:
+        for bucket in zero.ipg_buckets.values():
+            bucket.clear()
+        zero._release_ipg_buffers()
+        zero.extra_large_param_to_reduce.clear()
+        zero.params_already_reduced[:] = [False] * len(zero.params_already_reduced)
 
     def _unscale(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if self.loss_scale != 1:
@@ -145,6 +178,11 @@ class Zero3(Zero1):
         if self.placement.cpu_offload:
             zero["offload_param"] = zero["offload_optimizer"]
         return config
+
+    def _empty_buckets(self, zero: Any) -> None:
+        for bucket in zero.ipg_buckets.values():
+            bucket.clear_params()
+        self.module.empty_partition_cache()
 
     def local(self, tensor: Tensor) -> Tensor:
         return getattr(tensor, "ds_tensor", tensor).detach()
