@@ -43,6 +43,7 @@ class Corpus:
     """Of the examples as read, whatever file or format they came from."""
     highest_token: int
     max_length: int
+    unused_columns: list[str]
 
     @staticmethod
     def open(folder: Path) -> "Corpus":

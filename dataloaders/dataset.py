@@ -13,7 +13,7 @@ from halotune.dataloaders.corpus import Corpus
 from halotune.dataloaders.encoding import Encoder
 from halotune.dataloaders.plan import Plan, Step
 from halotune.dataloaders.report import count_side
-from halotune.dataloaders.sources import Split
+from halotune.dataloaders.sources import Split, say_how_read
 from halotune.dataloaders.splits import Keys, held_out, nothing_held_out, thinned
 from halotune.dataloaders.tokens import Indices
 from halotune.dataloaders.truncation import Limits
@@ -41,7 +41,8 @@ def prepare_dataset(
     trained: Keys | None = None,
 ) -> Dataset:
     needs = Needs(settings.loss.feedback, settings.loss.head == "reward")
-    tables = [(split.table.fingerprint(), split.side) for split in splits]
+    say_how_read(splits)
+    tables = [(split.table.fingerprint(), split.side, split.is_only_dataset) for split in splits]
     ingredients = (tables, settings.columns, settings.labels, encoder.fingerprint(), limits, needs)
     write = partial(write_corpus, splits=splits, encoder=encoder, limits=limits, needs=needs)
     corpus = cached_corpus(ingredients, write)
@@ -90,8 +91,7 @@ def prepare_dataset(
         )
     evaluation = plan("test", n_evaluated).as_one_step() if n_evaluated else None
     n_trained = settings.n_examples or settings.n_epochs * len(examples["train"])
-    unused = list(dict.fromkeys(column for split in splits for column in split.unused_columns()))
-    return Dataset(corpus, plan("train", n_trained), evaluation, report, unused, training_prompts)
+    return Dataset(corpus, plan("train", n_trained), evaluation, report, corpus.unused_columns, training_prompts)
 
 
 def _select(

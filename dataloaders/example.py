@@ -72,6 +72,13 @@ class BadRow(Exception):
         return f"{place}, column '{self.column}': {self}" if self.column else f"{place}: {self}"
 
 
+def shown(value: Any) -> str:
+    try:
+        return f"{json.dumps(value, ensure_ascii=False, default=str):.80}"
+    except RecursionError:
+        return "a deeply nested value"
+
+
 def turn(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 

@@ -4,17 +4,24 @@ import codecs
 import gzip
 import io
 import json
+import re
 import zlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+from halotune.dataloaders.cells import without_nulls
 from halotune.dataloaders.example import MAX_ROW_BYTES, Record, Records
 from halotune.dataloaders.tables import IsHeader, read_delimited, read_workbook
 from halotune.errors import UsageError, first_line
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet")
+CHARACTERS_A_READ = 1 << 16
+
+# JSON may spell a character in six bytes. The limit itself is checked on the text.
+_LONGEST_ROW = 6 * MAX_ROW_BYTES
+_BETWEEN_ROWS = re.compile(r"[\s,]*")
 
 
 def format_of(path: Path) -> str:
@@ -48,21 +55,15 @@ def read_file(path: Path, is_header: IsHeader) -> Records:
 
 
 def read_arrow(batches: Iterator[Any], features: dict[str, Any]) -> Records:
-    """A ClassLabel's codes are read as its names. Arrow gives every row the keys of all rows, so nulls are left out."""
+    """A ClassLabel's codes are read as its names."""
     names = {column: feature.names for column, feature in features.items() if hasattr(feature, "names")}
     for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), start=1):
         for column, value in record.items():
             if column in names:
                 record[column] = names[column][value] if value is not None and value >= 0 else None
             elif isinstance(value, list | dict):
-                record[column] = _without_nulls(value)
+                record[column] = without_nulls(value)
         yield number, record
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _parquet(file: Any, path: Path) -> Records:
@@ -95,27 +96,37 @@ def _json(file: Any, path: Path, kind: str, takes_bare_prompts: bool) -> Records
 
 
 def _json_values(file: IO[bytes], path: Path, is_list: bool) -> Iterator[tuple[int, Any]]:
-    import ijson
-
-    number = 0
-    if not file.peek(1):  # type: ignore[attr-defined]
-        return
-    try:
-        for number, value in enumerate(
-            ijson.items(file, "item" if is_list else "", multiple_values=True, use_float=True), 1
-        ):
+    """Parses a row at a time, so that memory does not grow with the file."""
+    stream, decode = io.TextIOWrapper(file, encoding="utf-8"), json.JSONDecoder().raw_decode
+    text, at, number, is_inside = "", 0, 1, False
+    while True:
+        at = _BETWEEN_ROWS.match(text, at).end()  # type: ignore[union-attr]
+        if is_list and text.startswith("]" if is_inside else "[", at):
+            at, is_inside = at + 1, not is_inside
+            continue
+        try:
+            value, at = decode(text, at)
+        except json.JSONDecodeError as error:
+            text, at = text[at:], 0
+            if len(text) < _LONGEST_ROW and (more := stream.read(max(CHARACTERS_A_READ, len(text)))):
+                text += more
+            elif text or is_inside:
+                limit = f", or over {MAX_ROW_BYTES:,} bytes" if len(text) >= _LONGEST_ROW else ""
+                raise UsageError(f"{path}, row {number}: not valid JSON ({error.msg}){limit}.") from None
+            else:
+                return
+        except (RecursionError, ValueError) as error:
+            raise _beyond_limits(path, number, error) from None
+        else:
             yield number, value
-    except ijson.JSONError as error:
-        raise UsageError(f"{path}, row {number + 1}: not valid JSON ({first_line(error)}).") from None
+            number += 1
 
 
 def _json_lines(file: IO[bytes], path: Path) -> Iterator[tuple[int, Record]]:
-    # JSON may spell a character in six bytes. The limit itself is checked on the text.
-    longest = 6 * MAX_ROW_BYTES
-    for number, line in enumerate(iter(partial(file.readline, longest), b""), start=1):
+    for number, line in enumerate(iter(partial(file.readline, _LONGEST_ROW), b""), start=1):
         if not line.strip():
             continue
-        if len(line) == longest:
+        if len(line) == _LONGEST_ROW:
             raise UsageError(f"{path}, row {number}: a row may hold at most {MAX_ROW_BYTES:,} bytes of text.")
         try:
             yield number, json.loads(line.decode("utf-8-sig"))
@@ -127,5 +138,9 @@ def _json_lines(file: IO[bytes], path: Path) -> Iterator[tuple[int, Record]]:
         except UnicodeDecodeError:
             raise UsageError(f"{path}, row {number}: this is not UTF-8 text. Save the file as UTF-8.") from None
         except (RecursionError, ValueError) as error:
-            problem = "it is nested too deeply" if isinstance(error, RecursionError) else first_line(error)
-            raise UsageError(f"{path}, row {number}: {problem}.") from None
+            raise _beyond_limits(path, number, error) from None
+
+
+def _beyond_limits(path: Path, number: int, error: Exception) -> UsageError:
+    problem = "it is nested too deeply" if isinstance(error, RecursionError) else first_line(error)
+    return UsageError(f"{path}, row {number}: {problem}.")

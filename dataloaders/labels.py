@@ -1,19 +1,29 @@
 """Binary desirability: reading a label, turning a score into one, and weighing the two classes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
+from halotune.dataloaders.cells import is_empty
 from halotune.dataloaders.example import BadRow
 from halotune.settings import LabelSettings
 
 Weight = float | Literal["auto"]
 
-_OPPOSITES = [
-    *(("true", "false"), ("1", "0"), ("+1", "-1"), ("yes", "no"), ("y", "n"), ("t", "f"), ("good", "bad")),
-    *(("desirable", "undesirable"), ("positive", "negative"), ("pos", "neg"), ("up", "down"), ("👍", "👎")),
-    *(("thumbs up", "thumbs down"), ("like", "dislike"), ("chosen", "rejected"), ("helpful", "unhelpful")),
+THUMBS = [
+    *((f"{thumb}{gap}up", f"{thumb}{gap}down") for thumb in ("thumbs", "thumb") for gap in (" ", "-", "")),
+    *(("👍", "👎"), ("desirable", "undesirable")),
 ]
+"""These judge a reply under any heading, which `false` and `negative` do not."""
+_OPPOSITES = [
+    *THUMBS,
+    *(("true", "false"), ("1", "0"), ("+1", "-1"), ("yes", "no"), ("y", "n"), ("t", "f"), ("good", "bad")),
+    *(("positive", "negative"), ("pos", "neg"), ("up", "down"), ("like", "dislike"), ("liked", "disliked")),
+    *(("upvote", "downvote"), ("chosen", "rejected"), ("helpful", "unhelpful"), ("correct", "incorrect")),
+]
+USUAL = {good: True for good, _ in _OPPOSITES} | {bad: False for _, bad in _OPPOSITES}
+TIES = ("0.5", "tie")
+_WINNERS = {f"{prefix}{side}": side == "a" for prefix in ("", "output ", "model ") for side in "ab"}
 # The KTO paper advises this range for the desirable rows' total weight over the undesirable rows'.
 ADVISED_BALANCE = (1, 4 / 3)
 
@@ -32,34 +42,63 @@ class Labels:
 
     def __init__(self, settings: LabelSettings) -> None:
         self.threshold = settings.threshold
-        self.mapped = {_word(value): True for value in settings.desirable} | {
-            _word(value): False for value in settings.undesirable
+        self.mapped = {as_word(value): True for value in settings.desirable} | {
+            as_word(value): False for value in settings.undesirable
         }
-        self.usual = {good: True for good, _ in _OPPOSITES} | {bad: False for _, bad in _OPPOSITES}
         self.seen: set[str] = set()
 
-    def of_label(self, value: Any, column: str) -> bool:
-        word = _word(value)
-        if word in self.mapped:
-            return self.mapped[word]
-        if self.threshold is not None and (number := _number(value)) is not None:
-            return number >= self.threshold
+    def of_label(self, value: Any, column: str) -> bool | None:
+        """None for a row that nobody rated."""
+        word = as_word(value)
+        if (label := self._as_set(word)) is not None:
+            return label
+        if is_empty(value):
+            return None
         # Once the user maps numbers, an unlisted 1 is more likely the worst rating than "true".
-        if word not in self.usual or (
-            _number(value) is not None and any(_number(key) is not None for key in self.mapped)
+        if word not in USUAL or (
+            as_number(value) is not None and any(as_number(key) is not None for key in self.mapped)
         ):
             raise UnknownLabel(f"{value!r:.60} is not a label.", column)
         self.seen.add(word)
         if {"0", "-1"} <= self.seen:
             raise UnknownLabel("both 0 and -1 occur, so 0 may mean neutral.", column)
-        return self.usual[word]
+        return USUAL[word]
+
+    def prefers_a(self, value: Any, column: str) -> bool | None:
+        word = as_word(value)
+        return _WINNERS[word] if word in _WINNERS and word not in self.mapped else self.of_label(value, column)
 
     def of_score(self, score: float) -> bool | None:
-        return self.mapped.get(_word(score), None if self.threshold is None else score >= self.threshold)
+        return self.mapped.get(as_word(score), None if self.threshold is None else score >= self.threshold)
+
+    def are_for_other_data(self, values: Iterable[Any], names_winner: bool, is_only_dataset: bool) -> bool:
+        """Whether the settings would garble a column of these values: a threshold of 4 makes both 0 and 1 bad."""
+        if (self.threshold is None and not self.mapped) or (is_only_dataset and not names_winner):
+            return False
+        words = set()
+        for word in (as_word(value) for value in values if not is_empty(value)):
+            if word not in USUAL and not names_winner:
+                return False
+            words.add(word)
+        words -= {*TIES, *_WINNERS} if names_winner else set()
+        if not words <= USUAL.keys() or {"0", "-1"} <= words:
+            return names_winner and not {True, False} <= set(map(self._as_set, words))
+        affected = (word for word in words if word in self.mapped or as_number(word) is not None)
+        if all(self._as_set(word) == USUAL[word] for word in affected):
+            return False
+        if names_winner:
+            return not (is_only_dataset and {True, False} <= set(map(self.mapped.get, words | {"0", "1"})))
+        return len(words) > 1 and set(map(self._as_set, words)) != {True, False}
+
+    def _as_set(self, word: str) -> bool | None:
+        if word in self.mapped or self.threshold is None or (number := as_number(word)) is None:
+            return self.mapped.get(word)
+        return number >= self.threshold
 
 
-def read_score(value: Any, column: str) -> float:
-    if (score := _number(value)) is None:
+def read_score(value: Any, column: str) -> float | None:
+    """None for a row that nobody rated."""
+    if (score := as_number(value)) is None and not is_empty(value):
         raise BadRow(f"{value!r:.60} is not a number. Write a score as 4 or 0.75.", column)
     return score
 
@@ -98,12 +137,11 @@ def explain_weights(desirable: Weight, undesirable: Weight, n_desirable: int, n_
         )
 
 
-def _word(value: Any) -> str:
-    text = " ".join(str(value).lower().replace("_", " ").split())
-    return text.removesuffix(".0")
+def as_word(value: Any) -> str:
+    return " ".join(str(value).lower().replace("_", " ").split()).removesuffix(".0")
 
 
-def _number(value: Any) -> float | None:
+def as_number(value: Any) -> float | None:
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):

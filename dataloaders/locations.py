@@ -7,12 +7,14 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 
 import xxhash
 
-from halotune.dataloaders.example import Records
+from halotune.dataloaders.cells import plain
+from halotune.dataloaders.example import Record, Records
 from halotune.dataloaders.files import FORMATS, format_of, read_arrow, read_file
 from halotune.dataloaders.public import BUILT_IN, BuiltIn
 from halotune.dataloaders.tables import IsHeader
@@ -20,6 +22,7 @@ from halotune.errors import UsageError, did_you_mean, first_line
 from halotune.user_code import import_object, is_import_path
 
 TEST_NAMES = ("test", "validation", "valid", "val", "eval", "dev")
+FIRST_ROWS = 1000
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,11 @@ class Table:
     fingerprint: Callable[[], str]
     """Changes when the rows do."""
 
+    @cached_property
+    def first_rows(self) -> list[Record]:
+        """Enough to tell what the columns hold."""
+        return [record for _, record in islice(self.records(), FIRST_ROWS)]
+
 
 @dataclass(frozen=True)
 class Location:
@@ -41,7 +49,7 @@ class Location:
 def locate(item: str, is_header: IsHeader) -> Location:
     name, _, copy = item.partition("@")
     path = Path(__file__).parent / "sample" if item == "sample" else Path(item).expanduser()
-    if name in BUILT_IN:
+    if name in BUILT_IN and not (copy and path.exists() and not Path(copy).expanduser().is_dir()):  # As hh@2.jsonl.
         if copy and not Path(copy).expanduser().is_dir():
             raise UsageError(f"datasets: there is no folder {copy}. It should hold a copy of {BUILT_IN[name].hub_id}.")
         return _through_datasets(name, str(Path(copy).expanduser()) if copy else BUILT_IN[name].hub_id, BUILT_IN[name])
@@ -100,16 +108,21 @@ def _was_saved_by_datasets(folder: Path) -> bool:
 
 def _through_datasets(name: str, where: str, known: BuiltIn | None, config: str | None = None) -> Location:
     import datasets
+    from huggingface_hub import snapshot_download
 
     if not sys.stderr.isatty():
         datasets.disable_progress_bars()
     with _loading(name, where):
+        if known and (known.data_dir or known.test_file) and not Path(where).is_dir():
+            # `datasets` cannot find part of a repository in its cache when offline. The Hub's client can.
+            where = snapshot_download(
+                where, repo_type="dataset", allow_patterns=known.test_file or f"{known.data_dir}/*"
+            )
         if _was_saved_by_datasets(Path(where)):
             splits = datasets.load_from_disk(where)
             splits = splits if isinstance(splits, Mapping) else {known.train if known else "train": splits}
         elif known and known.test_file:
-            folder = where if Path(where).is_dir() else f"hf://datasets/{where}"
-            splits = datasets.load_dataset("json", data_files={"test": f"{folder}/{known.test_file}"})
+            splits = datasets.load_dataset("json", data_files={"test": f"{where}/{known.test_file}"})
         else:
             load = partial(
                 datasets.load_dataset, where, config or (known and known.config), data_dir=known and known.data_dir
@@ -117,8 +130,8 @@ def _through_datasets(name: str, where: str, known: BuiltIn | None, config: str 
             splits = load()
             first = next(iter(splits.values()))
             if first.info.builder_name == "csv":  # Its guesses at types would turn 007 into 7, and NA into nothing.
-                as_text = datasets.Features(dict.fromkeys(first.column_names, datasets.Value("string")))
-                splits = load(features=as_text, na_filter=False)
+                # With `features` in place of converters, `datasets` would not find the result when offline.
+                splits = load(converters=dict.fromkeys(first.column_names, str), na_filter=False)
 
     def tables(wanted: Iterable[str]) -> list[Table]:
         key = next((key for key in wanted if key in splits), None)
@@ -173,7 +186,7 @@ def _function(path: str) -> Location:
             for number, row in enumerate(() if rows is None else rows, start=1):
                 if not isinstance(row, Mapping):
                     raise UsageError(f"{path}, row {number}: a loader must give dicts, but this is {row!r:.60}.")
-                yield number, row
+                yield number, plain(row)
 
         return Table(f"{path} ({split})", records, lambda: _digest(repr(row).encode() for _, row in records()))
 

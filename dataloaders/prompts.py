@@ -10,7 +10,8 @@ import xxhash
 
 from halotune.dataloaders.corpus import ROW
 from halotune.dataloaders.example import BadRow, Dropped, Example, Kind, canonical_texts, without_replies
-from halotune.dataloaders.sources import Side, Split
+from halotune.dataloaders.messages import resembles_messages
+from halotune.dataloaders.sources import Side, Split, say_how_read
 from halotune.dataloaders.splits import Keys, held_out, nothing_held_out
 from halotune.errors import UsageError
 from halotune.settings import Settings
@@ -42,7 +43,10 @@ class Prompt:
 
     @property
     def columns(self) -> dict[str, Any]:
-        return {"prompt": self.as_written} | ({"tools": self.example.tools} if self.example.tools else {})
+        written = self.as_written
+        if isinstance(written, str) and resembles_messages(written):  # It would be read back as those messages.
+            written = list(self.example.prompt)
+        return {"prompt": written} | ({"tools": self.example.tools} if self.example.tools else {})
 
     @property
     def text(self) -> str:
@@ -55,6 +59,7 @@ def examples_in(
     splits: list[Split], settings: Settings, dropped: Counter[str], trained: Keys | None = None
 ) -> Iterator[tuple[str, Example]]:
     """Those of `settings.split`: all but a dataset's own test rows, or just the rows that training holds out."""
+    say_how_read(splits)
     if settings.split == "train":
         yield from _examples([split for split in splits if split.side != Side.TEST] or splits, dropped)
         return

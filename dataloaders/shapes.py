@@ -1,102 +1,94 @@
 """Recognises a row's shape from its columns, and reads it into examples."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from halotune.dataloaders.example import BadRow, Dropped, Example, Kind, Record, Reply, Turns, is_scored, pair, turn
+from halotune.dataloaders.cells import is_empty, is_missing
+from halotune.dataloaders.columns import NO_COLUMN, Columns, normal
+from halotune.dataloaders.example import (
+    BadRow,
+    Dropped,
+    Example,
+    Kind,
+    Record,
+    Reply,
+    Turns,
+    is_scored,
+    pair,
+    shown,
+    turn,
+)
 from halotune.dataloaders.hh import is_transcript, read_hh
-from halotune.dataloaders.labels import Labels, read_score
-from halotune.dataloaders.messages import Tools, read_list, read_text, read_tools, read_turns
-from halotune.errors import UsageError, did_you_mean
+from halotune.dataloaders.hosted import bedrock_pair, gemini_pair
+from halotune.dataloaders.labels import TIES, Labels, as_word, read_score
+from halotune.dataloaders.messages import (
+    Tools,
+    as_prompt,
+    read_list,
+    read_system,
+    read_text,
+    read_tools,
+    read_turns,
+    unpacked,
+)
 from halotune.settings import LabelSettings
 
 Items = Iterator[Example | Dropped]
 
-# Each field, and the columns that fill it, best first.
-FIELDS = {
-    "prompt": ("prompt", "instruction"),
-    "input": ("input",),
-    "history": ("history",),
-    "system": ("system",),
-    "messages": ("messages", "conversations", "conversation_input"),
-    "completion": ("completion", "output"),
-    "chosen": ("chosen", "preferred_output"),
-    "rejected": ("rejected", "non_preferred_output"),
-    "label": ("label", "kto_tag"),
-    "score": ("score", "reward"),
-    "completions": ("completions", "responses"),
-    "scores": ("scores", "rewards"),
-    "output_a": ("output_a",),
-    "output_b": ("output_b",),
-    "first_score": ("score_chosen", "reward_a"),
-    "second_score": ("score_rejected", "reward_b"),
-    "tools": ("tools", "functions"),
-    "cut_off": ("cut_off",),
-    "chosen_cut_off": ("chosen_cut_off",),
-    "rejected_cut_off": ("rejected_cut_off",),
-}
+UNRATED = Dropped("unrated")
+_CUTS = ("cut_off", "chosen_cut_off", "rejected_cut_off")
 
 
 class Shapes:
     """Reads one file's rows."""
 
     def __init__(
-        self, columns: Mapping[str, str] | None = None, labels: LabelSettings | None = None, bare_prompts: bool = False
+        self,
+        columns: Mapping[str, str] | None = None,
+        labels: LabelSettings | None = None,
+        bare_prompts: bool = False,
+        keeps_unrated: bool = False,
     ) -> None:
         self.shapes = _WITH_BARE_PROMPTS if bare_prompts else _SHAPES
-        self.renamed = {field: normal(column) for field, column in (columns or {}).items()}
-        for field in self.renamed.keys() - FIELDS.keys():
-            raise UsageError(
-                f"There is no setting columns.{field}.{did_you_mean(field, FIELDS)} There are: {', '.join(FIELDS)}."
-            )
-        self.labels = Labels(labels or LabelSettings())
-        self.fields_in = lru_cache(maxsize=64)(self._fields_in)
+        self.columns = Columns(columns or {}, lambda fields: _shape_of(fields) not in (None, _pair_without_prompt))
+        self.labels, self.keeps_unrated = Labels(labels or LabelSettings()), keeps_unrated
+        self.fields_in = lru_cache(maxsize=64)(self.columns.fields_in)
 
     def is_header(self, columns: Collection[str]) -> bool:
-        return self._shape_of(self.fields_in(tuple(columns))) is not None
+        return _shape_of(self.fields_in(tuple(columns)), self.shapes) is not None
 
     def read(self, record: Record) -> Items:
-        if self.shapes is _WITH_BARE_PROMPTS:  # A sheet that waits for its replies has their columns empty.
-            waiting = self.fields_in(tuple(record)).get("completion")
-            record = {**record, waiting: None} if waiting and record[waiting] == "" else record
-        row = _Row(record, self.fields_in(tuple(record)), self.labels)
+        row = _Row(record, self.fields_in(tuple(record)), self)
+        if self.shapes is _WITH_BARE_PROMPTS and (column := row.columns.get("completion")):
+            # A sheet that waits for its replies has their column empty, and an `answer` may be a number to check.
+            is_note = self.columns.is_aliased("completion", column) and not isinstance(record[column], str)
+            row.record = {**record, column: None} if is_note or record[column] == "" else record
         # A file that mixes shapes has nulls in the other shapes' columns.
-        read = self._shape_of([field for field in row.columns if row.has(field)]) or self._shape_of(row.columns)
+        read = _shape_of(filter(row.has, row.columns), self.shapes) or _shape_of(row.columns, self.shapes)
         if read is None:
             accepted = "; ".join(" + ".join(fields) for fields in self.shapes if "input" not in fields)
             raise BadRow(
-                f"the columns {', '.join(map(str, record)) or '(none)'} match no known shape. Accepted: "
-                f"{accepted}. A single "
-                "reply may have a label or a score. Name other columns as in columns.prompt=question "
-                "columns.completion=answer."
+                f"the columns {', '.join(map(str, record)) or '(none)'} match no known shape. Accepted: {accepted}. "
+                "A single reply may have a label or a score. Name other columns as in columns.prompt=ask "
+                "columns.completion=said."
             )
-        is_marked = not row.columns.keys().isdisjoint(("cut_off", "chosen_cut_off", "rejected_cut_off"))
+        is_marked = not row.columns.keys().isdisjoint(_CUTS)
         return (_with_cuts(row, item) for item in read(row)) if is_marked else read(row)
 
-    def _shape_of(self, fields: Collection[str]) -> Callable[["_Row"], Items] | None:
-        present = set(fields)
-        return next((read for needed, read in self.shapes.items() if present.issuperset(needed)), None)
 
-    def _fields_in(self, columns: tuple[str, ...]) -> dict[str, str]:
-        """Each field that these columns fill, and which column fills it."""
-        named = {normal(column): column for column in columns}
-        chosen = {field: named.pop(column) for field, column in self.renamed.items() if column in named}
-        usual = {field: named[name] for field, names in FIELDS.items() for name in reversed(names) if name in named}
-        return usual | chosen
-
-
-def normal(column: Any) -> str:
-    return "_".join(str(column).lower().split())
+def _shape_of(fields: Iterable[str], shapes: "_Shapes | None" = None) -> "Callable[[_Row], Items] | None":
+    present = set(fields)
+    return next((read for needed, read in (shapes or _SHAPES).items() if present.issuperset(needed)), None)
 
 
 class _Row:
-    def __init__(self, record: Record, columns: dict[str, str], labels: Labels) -> None:
-        self.record, self.columns, self.labels = record, columns, labels
+    def __init__(self, record: Record, columns: dict[str, str], shapes: Shapes) -> None:
+        self.record, self.columns, self.shapes, self.labels = record, columns, shapes, shapes.labels
 
     def has(self, field: str) -> bool:
-        return field in self.columns and self.record[self.columns[field]] is not None
+        return field in self.columns and not is_missing(self.record[self.columns[field]])
 
     def cell(self, field: str) -> tuple[Any, str]:
         """The value, and its column's name for messages."""
@@ -107,11 +99,30 @@ class _Row:
         return value, column
 
     def turns(self, field: str, role: str) -> Turns:
-        return read_turns(*self.cell(field), role)
+        value, column = self.cell(field)
+        return read_turns(unpacked(value, column), column, role)
+
+    def reply_turns(self, field: str) -> Turns:
+        """A printed conversation that has no part in the prompt is what the model was asked to write."""
+        text, column = self.cell(field)
+        value = unpacked(text, column, may_be_cut=not self.columns.keys().isdisjoint(_CUTS))
+        turns = read_turns(value, column, "assistant")
+        if value is not text and turns[0]["role"] != "assistant":
+            asked = "\n".join(message["content"] for message in self.prompt())
+            if not any(message["role"] == "user" and message["content"].strip() in asked for message in turns):
+                return (turn("assistant", text),)
+        return turns
 
     def conversation(self) -> Turns:
         value, column = self.cell("messages")
         return read_turns(read_list(value, column), column, "user")
+
+    def context(self) -> str:
+        value, column = self.cell("context")
+        passages = value if isinstance(value, list) else [value]
+        if not all(isinstance(passage, str) or is_missing(passage) for passage in passages):
+            raise BadRow(f"expected text, but found {shown(value)}. columns.context={NO_COLUMN} leaves it out.", column)
+        return "\n\n".join(read_text(passage, column) for passage in passages)
 
     def tools(self) -> Tools | None:
         is_bare = (
@@ -120,15 +131,21 @@ class _Row:
         return read_tools(*self.cell("tools"), wrap=is_bare) if "tools" in self.columns else None
 
     def with_system(self, turns: Turns) -> Turns:
-        system = read_text(*self.cell("system"))
+        system = read_system(*self.cell("system")) if "system" in self.columns else ""
         has_own = turns and turns[0]["role"] == "system"
         return (turn("system", system), *turns) if system.strip() and not has_own else turns
 
     def prompt(self) -> Turns:
         if not self.has("prompt") and self.has("messages"):
-            return self.with_system(self.conversation())
+            return as_prompt(self.with_system(self.conversation()))
         turns = self.turns("prompt" if "prompt" in self.columns else "input", "user")
         extra = read_text(*self.cell("input")) if "prompt" in self.columns else ""
+        if (
+            "context" in self.columns
+            and turns
+            and (context := self.context()).strip() not in turns[-1]["content"] + extra
+        ):
+            extra = f"{extra}\n\n{context}" if extra.strip() else context
         if extra.strip() and turns:  # Alpaca's.
             turns = (*turns[:-1], turns[-1] | {"content": f"{turns[-1]['content']}\n\n{extra}"})
         earlier: Turns = ()
@@ -138,22 +155,32 @@ class _Row:
             ):
                 raise BadRow("expected a list of [question, answer] pairs.", self.columns["history"])
             earlier += (turn("user", exchange[0]), turn("assistant", exchange[1]))
-        return self.with_system(earlier + turns)
+        return as_prompt(self.with_system(earlier + turns))
 
 
 def _pair(row: _Row, fields: tuple[str, str] = ("chosen", "rejected")) -> Items:
     if row.has("first_score") and row.cell("first_score")[0] == row.cell("second_score")[0] != "":
         yield Dropped("tie")
         return
-    first, second = (row.turns(field, "assistant") for field in fields)
+    first, second = map(row.reply_turns, fields)
     if first and first[0]["role"] in ("system", "user"):  # Each reply is a whole conversation.
         yield _from_conversations(row, first, second, fields)
     else:
         yield pair(row.prompt(), _reply(row, first, fields[0]), _reply(row, second, fields[1]), row.tools())
 
 
+def _pair_with_prompt(row: _Row) -> Items:
+    """Beside two whole transcripts, a `question` only repeats their start."""
+    column = row.columns["prompt"]
+    question, chosen = row.record[column], row.cell("chosen")[0]
+    is_whole = (
+        isinstance(question, str) and isinstance(chosen, str) and (chosen.startswith(question) or is_transcript(chosen))
+    )
+    return _pair_without_prompt(row) if is_whole and row.shapes.columns.is_aliased("prompt", column) else _pair(row)
+
+
 def _pair_without_prompt(row: _Row) -> Items:
-    (chosen, _), (rejected, _) = row.cell("chosen"), row.cell("rejected")
+    chosen, rejected = unpacked(*row.cell("chosen")), unpacked(*row.cell("rejected"))
     if not (isinstance(chosen, str) and isinstance(rejected, str)):
         yield _from_conversations(
             row, row.turns("chosen", "user"), row.turns("rejected", "user"), ("chosen", "rejected")
@@ -180,31 +207,37 @@ def _from_conversations(row: _Row, first: Turns, second: Turns, fields: tuple[st
     if not (first and second) or first[shared]["role"] != "assistant" or second[shared]["role"] != "assistant":
         return Dropped("prompts_differ" if first[shared:][:1] != second[shared:][:1] else "empty_reply")
     chosen, rejected = _reply(row, first[shared:], fields[0]), _reply(row, second[shared:], fields[1])
-    return pair(row.with_system(first[:shared]), chosen, rejected, row.tools())
+    return pair(as_prompt(row.with_system(first[:shared])), chosen, rejected, row.tools())
 
 
 def _a_against_b(row: _Row) -> Items:
     """HALOs' pairwise feedback: a label of 1 prefers A."""
     label, column = row.cell("label")
-    if normal(label) in ("0.5", "tie"):
+    if as_word(label) in TIES:
         return iter([Dropped("tie")])
-    return _pair(row, ("output_a", "output_b") if row.labels.of_label(label, column) else ("output_b", "output_a"))
+    prefers_a = row.labels.prefers_a(label, column)
+    if prefers_a is None and not row.shapes.keeps_unrated:
+        return iter([UNRATED])
+    return _pair(row, ("output_b", "output_a") if prefers_a is False else ("output_a", "output_b"))
 
 
 def _openai_pair(row: _Row) -> Items:
     value, column = row.cell("input")
+    value = unpacked(value, column)
     if not isinstance(value, dict):
         return _pair(row)
     if "messages" not in value:
         raise BadRow("expected an object with 'messages'.", column)
     record = {**row.record, "input.messages": value["messages"], "input.tools": value.get("tools")}
-    return _pair(_Row(record, row.columns | {"messages": "input.messages", "tools": "input.tools"}, row.labels))
+    return _pair(_Row(record, row.columns | {"messages": "input.messages", "tools": "input.tools"}, row.shapes))
 
 
 def _completion(row: _Row) -> Items:
-    prompt, turns = row.prompt(), row.turns("completion", "assistant")
+    prompt, turns = row.prompt(), row.reply_turns("completion")
     yield _single(
-        row, prompt, _reply(row, turns[len(prompt) :] if turns[: len(prompt)] == prompt else turns, "completion")
+        row,
+        prompt,
+        _reply(row, turns[len(prompt) :] if as_prompt(turns[: len(prompt)]) == prompt else turns, "completion"),
     )
 
 
@@ -222,6 +255,9 @@ def _scored_replies(row: _Row) -> Items:
 
 def _conversation(row: _Row) -> Items:
     """Without feedback every assistant turn is a demonstration; a label or a score judges the last turn alone."""
+    if hosted := _hosted_pair(row):
+        yield hosted
+        return
     turns = row.with_system(row.conversation())
     replies = [
         i for i, message in enumerate(turns) if is_scored(message) and any(m["role"] != "system" for m in turns[:i])
@@ -230,32 +266,59 @@ def _conversation(row: _Row) -> Items:
         yield Dropped("empty_reply")
         return
     start = replies[-1] if "label" in row.columns or row.has("score") else replies[0]
-    yield _single(row, turns[:start], turns[start : replies[-1] + 1])
+    yield _single(row, as_prompt(turns[:start]), turns[start : replies[-1] + 1])
 
 
-def _single(row: _Row, prompt: Turns, turns: Turns) -> Example:
-    if "label" in row.columns and (row.has("label") or not row.has("score")):
-        return Example(Kind.BINARY, prompt, (Reply(turns, row.labels.of_label(*row.cell("label"))),), row.tools())
-    if "score" in row.columns:
-        return _with_score(row, prompt, turns, read_score(*row.cell("score")))
-    return Example(Kind.DEMONSTRATION, prompt, (Reply(turns),), row.tools())
+def _hosted_pair(row: _Row) -> Example | Dropped | None:
+    """Bedrock's and Gemini's preference rows have the columns of a conversation."""
+    messages, column = row.cell("messages")
+    last = messages[-1] if isinstance(messages, list) and messages else None
+    if isinstance(last, dict) and "candidates" in last and last.get("content") is None:
+        messages, replies = messages[:-1], bedrock_pair(last["candidates"], column)
+    elif isinstance(last, dict) and "parts" in last and row.has("completions"):
+        if not (ranked := gemini_pair(*row.cell("completions"))):
+            return Dropped("tie")
+        replies = ranked
+    else:
+        return None
+    chosen, rejected = (_reply(row, read_turns(reply, column, "assistant"), "messages") for reply in replies)
+    return pair(as_prompt(row.with_system(read_turns(messages, column, "user"))), chosen, rejected, row.tools())
 
 
-def _with_score(row: _Row, prompt: Turns, turns: Turns, score: float) -> Example:
+def _single(row: _Row, prompt: Turns, turns: Turns) -> Example | Dropped:
+    if "label" not in row.columns and "score" not in row.columns:
+        return Example(Kind.DEMONSTRATION, prompt, (Reply(turns),), row.tools())
+    label, column = row.cell("label")
+    if "label" in row.columns and not (is_empty(label) and row.has("score")):
+        desirable = row.labels.of_label(label, column)
+        if desirable is not None:
+            return Example(Kind.BINARY, prompt, (Reply(turns, desirable),), row.tools())
+    return _with_score(row, prompt, turns, read_score(*row.cell("score")))
+
+
+def _with_score(row: _Row, prompt: Turns, turns: Turns, score: float | None) -> Example | Dropped:
+    if score is None:
+        if row.shapes.shapes is _WITH_BARE_PROMPTS:
+            return Example(Kind.PROMPT, prompt, (), row.tools())
+        return (
+            Example(Kind.DEMONSTRATION, prompt, (Reply(turns),), row.tools()) if row.shapes.keeps_unrated else UNRATED
+        )
     example, label = Example(Kind.SCORED, prompt, (Reply(turns, score=score),), row.tools()), row.labels.of_score(score)
     return example if label is None else replace(example, kind=Kind.BINARY, replies=(Reply(turns, label),))
 
 
 def _reply(row: _Row, turns: Turns, field: str) -> Turns:
-    if turns and not (is_scored(turns[0]) and is_scored(turns[-1])):
-        raise BadRow("a reply must start and end with an assistant turn.", row.columns[field])
-    return turns
+    if not turns or (is_scored(turns[0]) and is_scored(turns[-1])):
+        return turns
+    if turns[0]["role"] == "assistant" and not any(map(is_scored, turns)):
+        return ()
+    raise BadRow("a reply must start and end with an assistant turn that is scored.", row.columns[field])
 
 
 def _with_cuts(row: _Row, item: Example | Dropped) -> Example | Dropped:
     def is_cut(field: str) -> bool:
         value, column = row.cell(field)
-        if normal(value) not in ("true", "1", "false", "0", "none", ""):
+        if normal(value) not in ("true", "1", "false", "0", "none", "nan", ""):
             raise BadRow(f"{value!r:.60} is not true or false.", column)
         return normal(value) in ("true", "1")
 
@@ -267,6 +330,9 @@ def _with_cuts(row: _Row, item: Example | Dropped) -> Example | Dropped:
 
 
 def _bare_prompt(row: _Row) -> Items:
+    if hosted := _hosted_pair(row):
+        yield hosted
+        return
     prompt = row.prompt()
     if prompt and prompt[-1]["role"] == "assistant":
         yield from _conversation(row) if row.has("messages") else [Dropped("prompt_ends_with_a_reply")]
@@ -274,8 +340,9 @@ def _bare_prompt(row: _Row) -> Items:
         yield Example(Kind.PROMPT, prompt, (), row.tools())
 
 
-_SHAPES: dict[tuple[str, ...], Callable[[_Row], Items]] = {
-    ("prompt", "chosen", "rejected"): _pair,
+_Shapes = dict[tuple[str, ...], Callable[[_Row], Items]]
+_SHAPES: _Shapes = {
+    ("prompt", "chosen", "rejected"): _pair_with_prompt,
     ("messages", "chosen", "rejected"): _pair,
     ("input", "chosen", "rejected"): _openai_pair,
     ("prompt", "output_a", "output_b", "label"): _a_against_b,

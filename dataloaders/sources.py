@@ -1,17 +1,20 @@
 """Turns `datasets` and `test_datasets` into examples, each with its side and its place for messages."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice
 
-from halotune.dataloaders.example import BadRow, Dropped, Example, Record, Records, screened, without_replies
-from halotune.dataloaders.labels import UnknownLabel
+from halotune.console import printable, say
+from halotune.dataloaders.columns import NO_COLUMN, normal
+from halotune.dataloaders.example import BadRow, Dropped, Example, Kind, Record, Records, screened, without_replies
+from halotune.dataloaders.labels import Labels, UnknownLabel
 from halotune.dataloaders.locations import TEST_NAMES, Location, Table, locate
 from halotune.dataloaders.public import LAYOUTS, Rewritten
-from halotune.dataloaders.shapes import Shapes, normal
+from halotune.dataloaders.shapes import Shapes
+from halotune.dataloaders.spare_columns import SpareColumns
 from halotune.errors import UsageError, did_you_mean, first_line
 from halotune.settings import LabelSettings, Settings
 
@@ -33,37 +36,100 @@ class Split:
     labels: LabelSettings
     bare_prompts: bool = False
     """Whether a prompt is of use without a reply."""
+    keeps_unrated: bool = False
+    """Whether a reply is of use without its rating."""
+    is_only_dataset: bool = True
+    unused_columns: dict[str, None] = field(default_factory=dict, init=False, compare=False)
+    """Of the rows that have been read so far."""
 
     @cached_property
     def first_columns(self) -> list[str]:
-        first = next(self.table.records(), None)
-        if first is None:
+        if not self.table.first_rows:
             raise UsageError(f"{self.table.name} is empty: it has no rows.")
-        return list(first[1])
+        return list(dict.fromkeys(column for record in self.table.first_rows for column in record))
 
-    def unused_columns(self) -> list[str]:
-        used = Shapes(self.columns).fields_in(tuple(self.first_columns)).values()
-        is_public = any(columns.issubset(self.first_columns) for columns in LAYOUTS)
-        return (
-            []
-            if is_public
-            else [column for column in self.first_columns if column not in used and normal(column) != "split"]
-        )
+    @cached_property
+    def fields(self) -> dict[str, str]:
+        """Each field that the first rows fill, and which column fills it."""
+        fields_in = Shapes(self._columns).fields_in
+        layouts = dict.fromkeys(map(tuple, self.table.first_rows))
+        return {} if self._rewrite else {name: column for row in layouts for name, column in fields_in(row).items()}
+
+    def possible_labels(self) -> list[str]:
+        return self._first_spare_columns().possible_labels()
+
+    def notes(self) -> Iterator[str]:
+        """What was decided here, and not by a setting or a column's own name."""
+        columns = Shapes(self.columns).columns
+        taken = [
+            f"{column!r} as the {name}" for name, column in self.fields.items() if columns.is_aliased(name, column)
+        ]
+        if taken:
+            yield f"reading {', '.join(taken)}."
+        if self._labels != self.labels:
+            yield f"labels.* does not fit {self.fields['label']!r}, which is read without it."
 
     def __iter__(self) -> Iterator[tuple[str, Example | Dropped]]:
-        rewrite = next((rewrite for columns, rewrite in LAYOUTS.items() if columns.issubset(self.first_columns)), None)
         # What a public layout is rewritten into needs no mapping, and must not get one meant for another dataset.
-        shapes = Shapes() if rewrite else Shapes(self.columns, self.labels, self.bare_prompts)
+        rewrite = self._rewrite
+        shapes = Shapes() if rewrite else Shapes(self._columns, self._labels, self.bare_prompts, self.keeps_unrated)
+        is_imitated = not (self.bare_prompts or self.keeps_unrated or self._declines_labels)
+        spare = self._first_spare_columns(self._columns)
+
+        @lru_cache(maxsize=64)
+        def unused_in(columns: tuple[str, ...]) -> list[str]:
+            unused = [] if rewrite else _unused(columns, shapes)
+            self.unused_columns.update(dict.fromkeys(unused))
+            return unused
+
         for number, record in self._guarded(rewrite(self.table.records())) if rewrite else self.table.records():
             place = f"{self.table.name}, row {number}"
+            if isinstance(record, Dropped):
+                yield place, record
+                continue
             try:
-                items = [record] if isinstance(record, Dropped) else list(shapes.read(record))
+                items, unused = list(shapes.read(record)), unused_in(tuple(record))
+                if unused and is_imitated and getattr(items[0], "kind", None) is Kind.DEMONSTRATION:
+                    spare.add(record, unused)
+                    if any(record.get(column) is not None for column in spare.with_bad_ratings):
+                        raise spare.refusal()
             except UnknownLabel as problem:
                 raise UsageError(f"{problem.at(place)} {self._values_in(problem.column)} {problem.ADVICE}") from None
             except BadRow as problem:
                 raise UsageError(problem.at(place)) from None
             for item in items:
                 yield place, self._screened(item) if isinstance(item, Example) else item
+
+    @cached_property
+    def _rewrite(self) -> Callable[[Records], Rewritten] | None:
+        return next((rewrite for columns, rewrite in LAYOUTS.items() if columns.issubset(self.first_columns)), None)
+
+    @property
+    def _declines_labels(self) -> bool:
+        return normal(self.columns.get("label", "")) == NO_COLUMN
+
+    @cached_property
+    def _columns(self) -> dict[str, str]:
+        """The settings, and a column of labels that they do not name."""
+        found = None if self._declines_labels else self._first_spare_columns().label_column()
+        return self.columns | {"label": found} if found else self.columns
+
+    @cached_property
+    def _labels(self) -> LabelSettings:
+        column = self.fields.get("label")
+        values = (record.get(str(column)) for _, record in self.table.records())
+        is_for_others = column and Labels(self.labels).are_for_other_data(
+            values, "output_a" in self.fields, self.is_only_dataset
+        )
+        return LabelSettings() if is_for_others else self.labels
+
+    def _first_spare_columns(self, columns: dict[str, str] | None = None) -> SpareColumns:
+        """Of the rows that have no feedback without them."""
+        shapes, spare = Shapes(columns or self.columns), SpareColumns()
+        for record in () if self._rewrite else self.table.first_rows:
+            if shapes.fields_in(tuple(record)).keys().isdisjoint(("label", "score", "scores", "chosen")):
+                spare.add(record, _unused(tuple(record), shapes))
+        return spare
 
     def _screened(self, example: Example) -> Example | Dropped:
         kept = screened(example)
@@ -87,6 +153,17 @@ class Split:
         return f"The column holds {shown}{', and more' if len(counts) > 12 else ''}."
 
 
+def say_how_read(splits: list[Split]) -> None:
+    for split in splits:
+        for note in split.notes():
+            say(printable(f"{split.table.name}: {note}"))
+
+
+def _unused(columns: tuple[str, ...], shapes: Shapes) -> list[str]:
+    used = shapes.fields_in(columns).values()
+    return [column for column in columns if column not in used and normal(column) != "split"]
+
+
 def open_splits(settings: Settings, bare_prompts: bool = False) -> list[Split]:
     is_header = Shapes(settings.columns, bare_prompts=bare_prompts).is_header
     found: list[tuple[Table, Side]] = []
@@ -101,12 +178,18 @@ def open_splits(settings: Settings, bare_prompts: bool = False) -> list[Split]:
         location = _with_marked_test_rows(locate(item, is_header))
         found += [(table, Side.TEST) for table in location.test or location.train]
 
-    splits = [Split(table, side, settings.columns, settings.labels, bare_prompts) for table, side in found]
+    keeps_unrated = settings.mode == "label" and bool(settings.labelers)
+    is_only_dataset = len({*settings.datasets, *(settings.test_datasets or ())}) == 1
+    splits = [
+        Split(table, side, settings.columns, settings.labels, bare_prompts, keeps_unrated, is_only_dataset)
+        for table, side in found
+    ]
     columns = {normal(column): column for split in splits for column in split.first_columns}
-    for field, column in settings.columns.items():
-        if normal(column) not in columns:
+    for name, column in settings.columns.items():
+        everywhere = (normal(key) for split in splits for _, record in split.table.records() for key in record)
+        if normal(column) not in (*columns, NO_COLUMN) and normal(column) not in everywhere:
             raise UsageError(
-                f"columns.{field}={column}, but no dataset has that column.{did_you_mean(column, columns.values())} "
+                f"columns.{name}={column}, but no dataset has that column.{did_you_mean(column, columns.values())} "
                 f"They have: {', '.join(columns.values())}."
             )
     return splits
@@ -117,8 +200,8 @@ def _with_marked_test_rows(location: Location) -> Location:
     if location.test or len(location.train) != 1:
         return location
     (table,) = location.train
-    _, first = next(table.records(), (0, {}))
-    column = next((column for column in first if normal(column) == "split"), None)
+    columns = dict.fromkeys(column for record in table.first_rows for column in record)
+    column = next((column for column in columns if normal(column) == "split"), None)
 
     def is_test(record: Record) -> bool:
         return normal(record.get(str(column))) in TEST_NAMES

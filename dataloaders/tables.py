@@ -1,16 +1,14 @@
 """CSV, TSV and xlsx, as spreadsheets save them. Every cell stays the text that was typed."""
 
-import ast
 import csv
 import io
-import json
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
-from zipfile import BadZipFile
+from zipfile import BadZipFile, ZipFile
 
 from halotune.dataloaders.example import MAX_ROW_BYTES, BadRow, Records
 from halotune.errors import UsageError, first_line
@@ -20,7 +18,6 @@ Rows = Iterator[tuple[int, list[Any]]]
 
 ROWS_ABOVE_HEADER = 30
 _DELIMITERS = ",\t;|"
-_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 def read_delimited(file: Any, name: str, is_header: IsHeader) -> Records:
@@ -63,13 +60,29 @@ def read_delimited(file: Any, name: str, is_header: IsHeader) -> Records:
 def read_workbook(file: Any, name: str, is_header: IsHeader) -> Records:
     from openpyxl import load_workbook
 
+    def workbook(data_only: bool) -> Any:
+        with warnings.catch_warnings(action="ignore"):
+            book = load_workbook(file, read_only=True, data_only=data_only)
+        for sheet in book.worksheets:
+            sheet.reset_dimensions()  # Some programs record them wrongly.
+        return book
+
+    def results(title: str) -> Rows:
+        yield from enumerate(workbook(data_only=True)[title].iter_rows(), start=1)
+
     def rows(sheet: Any) -> Rows:
-        sheet.reset_dimensions()  # Some programs record them wrongly.
-        return enumerate(([_as_typed(cell) for cell in row] for row in sheet.iter_rows()), start=1)
+        computed = results(sheet.title)  # A second reading, which only a sheet with formulas pays for.
+        for number, row in enumerate(sheet.iter_rows(), start=1):
+            if any(cell.data_type == "f" for cell in row):
+                values = next(cells for at, cells in computed if at == number)
+                row = [_result(*cells, awaits_calculation) for cells in zip(row, values, strict=True)]
+            yield number, [_as_typed(cell) for cell in row]
 
     try:
-        with warnings.catch_warnings(action="ignore"):
-            sheets = load_workbook(file, read_only=True, data_only=True).worksheets
+        sheets = workbook(data_only=False).worksheets
+        archive = ZipFile(file)
+        books = (archive.read(part) for part in archive.namelist() if part.endswith("workbook.xml"))
+        awaits_calculation = any(b'fullCalcOnLoad="1"' in book for book in books)
     except (BadZipFile, KeyError, ValueError) as error:
         raise UsageError(f"{name} is not an Excel workbook ({first_line(error)}).") from None
     with_data = [
@@ -107,7 +120,7 @@ def _records(rows: Rows, name: str, is_header: IsHeader, pads: bool = False) -> 
                 "A cell that holds the delimiter or a line break must be in quotes."
             )
         cells = chain(row, [""] * len(header))
-        yield number, {title: _unpacked(cell) for title, cell in zip(header, cells, strict=False) if title}
+        yield number, {title: cell for title, cell in zip(header, cells, strict=False) if title}
 
 
 def _is_header(row: list[Any], is_header: IsHeader) -> bool:
@@ -118,13 +131,10 @@ def _width(cells: Iterable[Any]) -> int:
     return sum(bool(str(cell).strip()) for cell in cells)
 
 
-def _unpacked(cell: Any) -> Any:
-    """A list of messages is written into a cell as JSON, or by pandas as Python."""
-    if isinstance(cell, str) and _MESSAGES.match(cell):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
-                return parse(cell)
-    return cell
+def _result(cell: Any, result: Any, awaits_calculation: bool) -> Any:
+    """pandas saves any text that starts with = as a formula, with no result or with 0 for one. That stays text."""
+    has_none = result.data_type == "n" and (result.value is None or (awaits_calculation and result.value == 0))
+    return cell if has_none and isinstance(cell.value, str) else result
 
 
 def _as_typed(cell: Any) -> str | BadRow:

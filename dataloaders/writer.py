@@ -3,7 +3,6 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ from halotune.console import Progress
 from halotune.dataloaders.corpus import ARRAYS, FACTS, ROW
 from halotune.dataloaders.encoding import Encoder, RenderedExample
 from halotune.dataloaders.example import BadRow, Dropped, Example, Feedback, Kind, canonical_texts, is_scored
+from halotune.dataloaders.shapes import UNRATED
 from halotune.dataloaders.sources import Side, Split
 from halotune.dataloaders.tokens import Encoded, Tokens, count_scored, ids_of
 from halotune.dataloaders.truncation import Limits, fit
@@ -61,7 +61,7 @@ class _Waiting:
     rendered: RenderedExample | None
 
 
-def write_corpus(folder: Path, splits: Iterable[Split], encoder: Encoder, limits: Limits, needs: Needs) -> None:
+def write_corpus(folder: Path, splits: list[Split], encoder: Encoder, limits: Limits, needs: Needs) -> None:
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in ARRAYS}
         progress = stack.enter_context(Progress("Reading data", None, "rows"))
@@ -69,16 +69,31 @@ def write_corpus(folder: Path, splits: Iterable[Split], encoder: Encoder, limits
         for split in splits:
             n_templated, n_rows = 0, 0
             for place, item in split:
+                if needs.feedback != "demonstrations" and getattr(item, "kind", None) is Kind.DEMONSTRATION:
+                    item = _without_feedback(place, item, split, needs)
                 n_templated += writer.add(place, item, split.side)
                 n_rows += 1
                 progress.advance()
                 if n_rows == 1000:
                     check_not_templated(split.table.name, n_templated, n_rows)
             check_not_templated(split.table.name, n_templated, n_rows)
-        (folder / FACTS).write_text(json.dumps(writer.finish()))
+        unused = list(dict.fromkeys(str(column) for split in splits for column in split.unused_columns))
+        (folder / FACTS).write_text(json.dumps(writer.finish() | {"unused_columns": unused}))
         for file in files.values():
             file.flush()
             os.fsync(file.fileno())
+
+
+def _without_feedback(place: str, item: Example | Dropped, split: Split, needs: Needs) -> Example | Dropped:
+    """A row may leave out the column in which others are rated."""
+    if not split.fields.keys().isdisjoint(("label", "score")):
+        return UNRATED
+    if needs.feedback != "pairs" and (columns := split.possible_labels()):
+        raise UsageError(
+            f"{place}: this row has no feedback, which this loss needs. If it is in the column "
+            f"{' or '.join(map(repr, columns))}, say so: columns.label={columns[0]}."
+        )
+    return item
 
 
 class _Writer:

@@ -5,12 +5,16 @@ import datetime
 import gzip
 import io
 import json
+import re
 import sys
+from zipfile import ZipFile
 
 import openpyxl
 import pytest
 
 from halotune.dataloaders.example import MAX_ROW_BYTES
+from halotune.dataloaders.files import read_file
+from halotune.dataloaders.shapes import Shapes
 from tests import tiny
 
 PAIRS = [
@@ -268,11 +272,17 @@ def nested(depth):
             "prompt,completion,label\na,b,1\na,c,5\na,d,3\na,e,5\n",
             "row 3, column 'label': '5' is not a label. The column holds '5' (2), '1' (1), '3' (1).",
         ),
-        ("a.csv", "prompt,completion,label\na,b,1\na,c,\n", "labels.desirable=[...]"),
+        ("a.csv", "prompt,completion,label\na,b,1\na,c,meh\n", "labels.desirable=[...]"),
         ("a.csv", "prompt,completion,label\na,b,1\na,c,0\na,d,-1\n", "0 may mean neutral"),
         ("a.csv", "prompt,completion,score\na,b,4\n", "labels.threshold=N"),
         ("a.csv", 'prompt,completion,score\na,b,"0,5"\n', "row 2, column 'score'"),
         ("a.json", json.dumps(BINARY)[:-9], "a.json, row 6: not valid JSON"),
+        ("a.json", json.dumps(BINARY)[:-1], "a.json, row 7: not valid JSON"),
+        (
+            "a.json",
+            json.dumps([BINARY[0], BINARY[1] | {"completion": "cut \ud83d\u00e9t\u00e9"}]),
+            "row 2: the text holds half",
+        ),
         ("a.json", LINES.encode("utf-16"), "not UTF-8"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "Cannot read"),
         ("a.parquet", "not parquet", "Cannot read"),
@@ -304,6 +314,37 @@ def test_what_is_wrong_or_ambiguous_is_named(refused, tmp_path, name, content, e
 def test_a_reply_that_a_spreadsheet_turned_into_a_date_is_named(refused, tmp_path):
     path = workbook(tmp_path / "a.xlsx", [TABLE[0], ["Half?", datetime.date(2020, 1, 2), True]])
     assert "row 2, column 'completion': the spreadsheet holds 2020-01-02" in refused("kto", path)
+
+
+@pytest.mark.parametrize("size", [1, 7])
+@pytest.mark.parametrize("name", ["a.json", "lines.json"])
+def test_json_rows_that_straddle_two_reads(tmp_path, monkeypatch, name, size):
+    monkeypatch.setattr("halotune.dataloaders.files.CHARACTERS_A_READ", size)
+    (tmp_path / name).write_text(FILES[name])
+    assert list(read_file(tmp_path / name, Shapes().is_header)) == list(enumerate(BINARY, start=1))
+
+
+@pytest.mark.parametrize(
+    ("saved", "awaits_calculation", "reply"),
+    [("<v></v>", 1, "=SUM(A1:A2)"), ("<v>0</v>", 1, "=SUM(A1:A2)"), ("<v>0</v>", 0, "0"), ("<v>3</v>", 1, "3")],
+    ids=["pandas with openpyxl", "pandas with XlsxWriter", "Excel", "a real result"],
+)
+def test_a_formula_is_its_result_or_else_text(read, tmp_path, saved, awaits_calculation, reply):
+    import pandas
+
+    rows = [{"prompt": "Hi", "completion": "Hello"}, {"prompt": "Sum?", "completion": "=SUM(A1:A2)"}]
+    pandas.DataFrame(rows).to_excel(tmp_path / "first.xlsx", index=False)
+    with ZipFile(tmp_path / "first.xlsx") as first, ZipFile(tmp_path / "a.xlsx", "w") as changed:
+        for part in first.namelist():
+            text = re.sub(r"</f><v ?(/>|></v>)", f"</f>{saved}", first.read(part).decode())
+            changed.writestr(part, text.replace('OnLoad="1"', f'OnLoad="{awaits_calculation}"'))
+    assert [row.reply for row in read("sft", tmp_path / "a.xlsx").rows] == ["Hello<|im_end|>\n", f"{reply}<|im_end|>\n"]
+
+
+def test_a_file_whose_name_looks_like_a_copy_of_a_built_in_dataset(read, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny.write_jsonl(tmp_path / "hh@2.jsonl", BINARY)
+    assert read("kto", "hh@2.jsonl").rows == read("kto", BINARY).rows
 
 
 def test_a_mapped_column_must_exist(refused):

@@ -65,12 +65,12 @@ def test_settings(refused, settings, expected):
         ("dpo", f"{PAIR}\n\n{PAIR[:-5]}\n", "row 3: not valid JSON"),
         ("dpo", f"{PAIR}\n7\n", "row 2: each row must be"),
         ("dpo", '{"prompt": "a", "chosen": 5, "rejected": "b"}', "row 1, column 'chosen'"),
-        ("dpo", '{"question": "a", "answer": "b"}', "the columns question, answer match no known shape"),
+        ("dpo", '{"ask": "a", "said": "b"}', "the columns ask, said match no known shape"),
         ("dpo", '{"prompt": "a", "chosen": "b", "rejected": "b"}', "1 for tie"),
         ("dpo", '{"prompt": "a", "chosen": " ", "rejected": "b"}', "1 for empty_reply"),
         ("dpo", '{"prompt": "a", "completion": "b", "label": true}', "loss=kto"),
         ("kto", '{"prompt": "a", "completion": "b", "label": 5}', "row 1, column 'label'"),
-        ("kto", '{"prompt": "a", "completion": "b", "label": null}', "row 1, column 'label'"),
+        ("kto", '{"prompt": "a", "completion": "b", "label": null}', "1 for unrated"),
         ("kto", '{"prompt": "a", "completion": "b"}', "needs a 'label' column"),
         ("sft", '{"prompt": "a", "completion": "b", "label": "False"}', "1 for undesirable"),
         ("sft", '{"prompt": "a", "completion": "\\ud83d"}', "row 1: the text holds half"),
@@ -103,6 +103,7 @@ def test_a_model_or_dataset_that_cannot_be_downloaded(refused, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
     assert "local copy" in refused("sft", tiny.sample_pairs(4), {"model.name_or_path": "no-such/model"})
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", "/nonexistent")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "/nonexistent")
     assert "datasets=[hh_helpful@FOLDER]" in refused("sft", "hh_helpful")
 
 
