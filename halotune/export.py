@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import date
 from pathlib import Path
 
-from halotune.console import say
+from halotune.console import printable, say
 from halotune.errors import UsageError
 from halotune.identity import check_is_start_of
 from halotune.job import make_exporter
@@ -15,10 +15,13 @@ from halotune.prompting import Prompting
 from halotune.report.model_card import write_model_card
 from halotune.run_folder import TEMPLATE, RunFolder
 from halotune.saving import push, write_final
-from halotune.settings import ExportSettings
+from halotune.settings import ExportSettings, Settings
 from halotune.trainers.checkpoints import Checkpoints
 from halotune.trainers.world import World
+from halotune.user_code import is_ours
 from halotune.validation import check_settings
+
+_PLACES = ("name_or_path", "load_from", "tokenizer_name_or_path")
 
 
 def export_run(request: ExportSettings, world: World) -> None:
@@ -27,7 +30,7 @@ def export_run(request: ExportSettings, world: World) -> None:
     if not folder.record() or folder.record().get("mode", "train") != "train":
         raise UsageError(f"There is no run in {folder.path}. Set exp_name and cache_dir to the run's.")
     with folder.locked():
-        if folder.is_finished() and (folder.path / "FINAL").exists() and request.checkpoint is None:
+        if folder.is_finished() and folder.holds_model() and request.checkpoint is None:
             say(f"{folder.path} is finished, so its FINAL/ is left untouched.")
             target = folder
         else:
@@ -37,21 +40,16 @@ def export_run(request: ExportSettings, world: World) -> None:
 
 
 def _export_checkpoint(request: ExportSettings, folder: RunFolder, world: World) -> RunFolder:
-    settings = check_settings(folder.config())
-    settings = replace(settings, save_dtype=request.save_dtype, template=str(folder.path / TEMPLATE))
+    settings = _settings_of(folder, request)
     checkpoints = Checkpoints(folder.checkpoints, world, settings.keep_checkpoints)
-    path = checkpoints.newest() if request.checkpoint is None else checkpoints.at_step(request.checkpoint)
-    if path is None:
-        steps = ", ".join(
-            str(int(found.name.removeprefix("step-"))) for found in sorted(folder.checkpoints.glob("step-*"))
-        )
-        raise UsageError(f"{folder.checkpoints} has no such whole checkpoint. It has these steps: {steps or 'none'}.")
+    path = _choose_checkpoint(request, folder, checkpoints, keeps_best=bool(settings.early_stopping_patience))
 
-    best_step = checkpoints.state_of(path).best_step
-    if settings.early_stopping_patience and best_step and request.checkpoint is None:
-        path = checkpoints.best(best_step)
-
-    prompting = Prompting.of(settings, date.today())
+    try:
+        prompting = Prompting.of(settings, date.today())
+    except UsageError as error:
+        raise UsageError(
+            f"{error}\nThe run started from that model. If it has moved, set model.load_from=NEW_PLACE."
+        ) from None
     source = prompting.source
     check_is_start_of(folder, source)
     exporter = make_exporter(settings, source, prompting.encoder)
@@ -71,3 +69,45 @@ def _export_checkpoint(request: ExportSettings, folder: RunFolder, world: World)
     )
     say(f"Exported {path}, with {saved.changed_parameters:,} parameters changed: {target.path / 'FINAL'}")
     return target
+
+
+def _settings_of(folder: RunFolder, request: ExportSettings) -> Settings:
+    """The folder may be a stranger's, so only the command line can name code to run, or allow pickles."""
+    config, typed = folder.config(), request.model
+    if not config:
+        raise UsageError(f"{folder.path} has lost its config.yaml, without which a checkpoint cannot be read.")
+    if not is_ours(recorded := config["loss"]["_target_"]):
+        named = request.loss.get("_target_", "")
+        if re.split("[.:]", named)[-1] != re.split("[.:]", recorded)[-1]:
+            raise UsageError(
+                f"The run used a loss of its own, and a run's folder may not run code. If you trust that code, add "
+                f"loss={printable(recorded)}, or its path on this machine."
+            )
+        config["loss"]["_target_"] = named
+
+    model = config["model"]
+    if typed.name_or_path and model["load_from"] and not Path(model["load_from"]).exists():
+        model["load_from"] = None
+    model |= {name: place for name in _PLACES if (place := getattr(typed, name))}
+    model |= {"trust_remote_code": typed.trust_remote_code, "allow_pickle": typed.allow_pickle}
+    return replace(check_settings(config), save_dtype=request.save_dtype, template=str(folder.path / TEMPLATE))
+
+
+def _choose_checkpoint(request: ExportSettings, folder: RunFolder, checkpoints: Checkpoints, keeps_best: bool) -> Path:
+    steps = f"It has these steps: {', '.join(map(str, checkpoints.steps())) or 'none'}."
+    if request.checkpoint is None and folder.is_finished():
+        # Its summary and its report are about this step, so no other may take its place.
+        step = folder.read("summary.json")["saved_step"]
+        if path := checkpoints.at_step(step):
+            return path
+        if keeps_best and checkpoints.best(step).is_dir():
+            return checkpoints.best(step)
+        raise UsageError(
+            f"{folder.path} is finished, but its FINAL/ is gone, and no checkpoint holds step {step}. {steps} "
+            "checkpoint=STEP puts one of those in exports/, and the training command with overwrite=true trains again."
+        )
+    path = checkpoints.newest() if request.checkpoint is None else checkpoints.at_step(request.checkpoint)
+    if path is None:
+        raise UsageError(f"{folder.checkpoints} has no such whole checkpoint. {steps}")
+    best_step = checkpoints.state_of(path).best_step
+    return checkpoints.best(best_step) if keeps_best and best_step and request.checkpoint is None else path

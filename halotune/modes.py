@@ -12,6 +12,7 @@ from halotune.check import check
 from halotune.console import say, speaks
 from halotune.evaluate import evaluate
 from halotune.export import export_run
+from halotune.identity import as_dict
 from halotune.job import plan_job
 from halotune.label import label
 from halotune.launch.accelerate_config import with_accelerates_choices
@@ -81,5 +82,5 @@ def _on_one_process(settings: Settings | ExportSettings, world: World, arguments
         label(settings, world, arguments)
     else:  # The training command with mode=export added: its settings say which run is meant.
         name = settings.exp_name or plan_job(replace(settings, mode="train"), world.device).settings.exp_name
-        request = {key: getattr(settings, key) for key in ("cache_dir", "checkpoint", "save_dtype", "hub")}
-        export_run(ExportSettings(exp_name=str(name), **request), world)
+        request = {key: getattr(settings, key) for key in ("cache_dir", "checkpoint", "save_dtype", "hub", "model")}
+        export_run(ExportSettings(exp_name=str(name), loss=as_dict(settings)["loss"], **request), world)

@@ -161,6 +161,10 @@ class ExportSettings(Checked):
     checkpoint: int | None
     save_dtype: Precision | Auto
     hub: HubSettings
+    model: ModelSettings
+    """For the starting model's new place, and for leave to run its code or load its pickles."""
+    loss: dict[str, Any] = field(default_factory=dict)
+    """Names the user's own loss again."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,14 @@ def is_import_path(text: str) -> bool:
     return re.fullmatch(r"(.+\.py:|[A-Za-z_][\w.]*[.:])[A-Za-z_]\w*", text) is not None
 
 
+def is_ours(path: str) -> bool:
+    """Whether it names halotune's own code, the only kind that a run's folder may name."""
+    return path.startswith("halotune.trainers.")
+
+
 def import_object(path: str, setting: str) -> Any:
+    if is_ours(path) and not re.fullmatch(r"[\w.]+(?<!\.py):?\w+", path):  # A file's path can lead anywhere from there.
+        raise UsageError(f"{setting}={path} begins as halotune's own do, but is none of them.")
     where, _, name = path.rpartition(":" if ":" in path else ".")
     folder = Path(where).expanduser().resolve().parent if where.endswith(".py") else Path.cwd()
     module_name = Path(where).stem if where.endswith(".py") else where

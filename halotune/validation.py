@@ -92,8 +92,9 @@ def check_model_settings(composed: Mapping[str, Any]) -> ModelSettings:
 def check_some_settings[T](schema: type[T], composed: Mapping[str, Any]) -> T:
     """For a mode that needs only a few of them."""
     known = list(dotted(defaults()))
+    composed = _with_peft_options_gathered(composed)
     _refuse_unknown(composed, known)
-    return _typed(schema, {name: composed[name] for name in schema.__annotations__}, "", known)
+    return _typed(schema, {name: composed[name] for name in schema.__annotations__ if name in composed}, "", known)
 
 
 def _loss_class(path: str) -> type:
