@@ -7,7 +7,6 @@ from datetime import date
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 
 from halotune.console import say
 from halotune.dataloaders.dataset import Dataset, prepare_dataset
@@ -31,7 +30,6 @@ from halotune.replies.planning import evaluated_prompts, n_shown, plan_replies
 from halotune.report.page import write_report
 from halotune.run_folder import REPLIES_SHOWN, REPORT, RunFolder, run_that_made
 from halotune.settings import LABELERS, Settings
-from halotune.trainers.backends.single import Backend
 from halotune.trainers.evaluation import Evaluation
 from halotune.trainers.loss import Loss
 from halotune.trainers.losses.binary import KTO
@@ -142,8 +140,6 @@ class _Trial:
         if evaluation:
             passes = load_for_scoring(source, self.settings, self.world)
             backend = passes.backend
-            if source is self.source and source.head == "values":
-                _restore_critic(backend, source)
             outputs = OutOfMemoryRetry(passes, may_checkpoint=False)(lambda: evaluation.score(passes))
         else:
             backend = load_for_generating(source, self.settings, self.world)
@@ -159,13 +155,6 @@ class _Trial:
             columns |= {"Opponent": self.replies.opponents} if self.settings.opponent else {}
             self.folder.write(REPLIES_SHOWN, side_by_side(columns, n_shown(self.settings)))
         write_report([self.folder], self.folder.path / REPORT, summary)
-
-
-def _restore_critic(backend: Backend, source: ModelSource) -> None:
-    """A run keeps it beside its FINAL/."""
-    path = Path(source.adapter or source.base).with_name("value_head.safetensors")
-    for name, tensor in load_file(path).items() if path.is_file() else ():
-        backend.assign(backend.policy.scorer.base.value_head.get_parameter(name), tensor)
 
 
 def _kind_of(splits: list[Split]) -> Kind:

@@ -1,26 +1,32 @@
 """A run's model is sampled and evaluated as it was trained: its settings stand in for those not given."""
 
 from copy import deepcopy
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from halotune.dataloaders.locations import is_loader
+from halotune.dataloaders.columns import NO_COLUMN, normal
+from halotune.dataloaders.labels import Labels
+from halotune.dataloaders.locations import is_loader, locate
+from halotune.dataloaders.shapes import Shapes
 from halotune.dataloaders.splits import Keys
 from halotune.errors import UsageError, did_you_mean
-from halotune.run_folder import PROMPTS, RunFolder, run_that_made
-from halotune.settings import ModelSettings, is_among
+from halotune.paths import absolute_dataset
+from halotune.run_folder import PROMPTS, run_that_made
+from halotune.settings import LabelSettings, ModelSettings, is_among
 
 _SPLIT = ("test_fraction", "shuffle")
 _DATA = ("datasets", "test_datasets")
-_READING = ("columns", "labels")
 _ONLY_FOR_EVAL = ("n_eval_examples", "max_truncated", "humanline", "log_epsilon_P", "log_epsilon_R")
 _MODEL = ("added_tokens", "max_length", "max_prompt_length")
 
 
 def with_runs_settings(composed: dict[str, Any], typed: list[str]) -> dict[str, Any]:
     """`typed` are the names on the command line. Nothing that would run code is taken from a run's folder."""
+    from halotune.models.source import adapter_config, final_in, quantization_of  # --help must not wait for torch.
+
     composed = deepcopy(composed)
     model = composed["model"]
     folder = Path(str(model["load_from"] or model["name_or_path"] or "no model")).expanduser()
@@ -28,14 +34,14 @@ def with_runs_settings(composed: dict[str, Any], typed: list[str]) -> dict[str, 
         runs = [str(path.parent) for path in Path(composed["cache_dir"]).expanduser().glob("*/run.json")]
         hint = did_you_mean(str(Path(composed["cache_dir"], folder.name)), runs)
         raise UsageError(f"model.load_from: there is no folder {folder}.{hint}")
-    if (run := run_that_made(folder)) and folder.resolve() == run.path:
-        folder = _final_of(run)
-    is_adapter = any((folder / name).is_file() for name in ("adapter_config.json", "loreft.json"))
-    if run or is_adapter:
+    run, folder = run_that_made(folder), Path(final_in(str(folder)))
+    if run or adapter_config(folder):
         model |= {"load_from": str(folder), "name_or_path": model["name_or_path"] if model["load_from"] else ""}
     model |= {"use_peft": False, "peft": {}}  # They would add a new adapter, which has learned nothing.
+    if "model.quantization" not in typed:
+        model["quantization"] = quantization_of(folder) or model["quantization"]
     if run:
-        _inherit(composed, run.config(), typed, is_adapter)
+        _inherit(composed, run.config(), typed)
     if composed["test_datasets"] and not composed["datasets"]:
         composed |= {"datasets": composed["test_datasets"], "split": "test"}
     return composed
@@ -47,23 +53,15 @@ def prompts_trained_on(model: ModelSettings) -> Keys | None:
     return np.fromfile(run.path / PROMPTS, np.uint64) if run and (run.path / PROMPTS).is_file() else None
 
 
-def _final_of(run: RunFolder) -> Path:
-    if not (run.path / "FINAL").is_dir():
-        raise UsageError(f"{run.path} has no FINAL/ yet. Finish the run, or make one with mode=export.")
-    return run.path / "FINAL"
-
-
-def _inherit(composed: dict[str, Any], trained: dict[str, Any], typed: list[str], is_adapter: bool) -> None:
+def _inherit(composed: dict[str, Any], trained: dict[str, Any], typed: list[str]) -> None:
     def is_typed(name: str) -> bool:
         return any(is_among(key, [name]) for key in typed)
 
     names = [*_SPLIT, *(_ONLY_FOR_EVAL if composed["mode"] == "eval" else ())]
-    items = [*trained["datasets"], *(trained["test_datasets"] or ())]
-    if not any(map(is_typed, _DATA)) and not any(map(is_loader, items)):
+    if not any(map(is_typed, _DATA)) and not any(map(is_loader, _data_of(trained))):
         names += _DATA
-    if "datasets" in names or set(items) & {*_listed(composed["datasets"]), *_listed(composed["test_datasets"])}:
-        names += _READING
     composed |= {name: trained[name] for name in names if not is_typed(name)}
+    _inherit_reading(composed, trained, is_typed("labels"))
     composed["template_args"] = trained["template_args"] | composed["template_args"]
     if not is_typed("test_seed"):
         composed["test_seed"] = trained["seed"] if trained.get("test_seed") is None else trained["test_seed"]
@@ -71,11 +69,36 @@ def _inherit(composed: dict[str, Any], trained: dict[str, Any], typed: list[str]
         composed["template"] = "plain"
     if "_target_" not in composed.get("loss", {}) and trained["loss"]["_target_"].startswith("halotune.trainers."):
         composed["loss"] = trained["loss"] | composed.get("loss", {})
-    of_model = [*_MODEL, *["quantization"] * is_adapter]  # An adapter was trained against the quantized weights.
+    of_model = list(_MODEL)
     if is_typed("model.max_length"):
         of_model.remove("max_prompt_length")
     composed["model"] |= {name: trained["model"][name] for name in of_model if not is_typed(f"model.{name}")}
 
 
-def _listed(value: Any) -> list[str]:
-    return list(map(str, value)) if isinstance(value, list) else []
+def _inherit_reading(composed: dict[str, Any], trained: dict[str, Any], are_labels_typed: bool) -> None:
+    """Other data is read as the run's was, as far as it has the same columns and the same kind of labels."""
+    from pydantic import TypeAdapter
+
+    items, typed = _data_of(composed), composed["columns"]
+    labels = TypeAdapter(LabelSettings).validate_python(trained["labels"])
+    if not isinstance(typed, dict) or (not trained["columns"] and labels == LabelSettings()):
+        return
+    columns = {field: name for field, name in trained["columns"].items() if name not in typed.values()} | typed
+    if {*map(absolute_dataset, items)} != {*map(absolute_dataset, _data_of(trained))}:
+        shapes = Shapes(columns, bare_prompts=True)
+        locations = [locate(item, shapes.is_header) for item in items]
+        rows = [row for found in locations for table in (*found.train, *found.test) for row in table.first_rows]
+        present = {NO_COLUMN, *(normal(name) for row in rows for name in row)}
+        columns = {field: name for field, name in columns.items() if normal(name) in present} | typed
+        values = (row.get(shapes.fields_in(tuple(row)).get("label", "")) for row in rows)
+        lacks_its_column = "label" in trained["columns"] and "label" not in columns
+        if lacks_its_column or Labels(labels).are_for_other_data(values, names_winner=False, is_only_dataset=False):
+            labels = LabelSettings()
+    composed["columns"] = columns
+    if not are_labels_typed:
+        composed["labels"] = asdict(labels)
+
+
+def _data_of(settings: dict[str, Any]) -> list[str]:
+    lists = (settings[name] for name in _DATA)
+    return [str(item) for items in lists if isinstance(items, list) for item in items]

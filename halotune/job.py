@@ -15,7 +15,7 @@ from halotune.identity import derived_name, digest, identity_of
 from halotune.models.adapters import describe_ignored_dropout, peft_config
 from halotune.models.export import Exporter
 from halotune.models.loreft import loreft_config
-from halotune.models.source import ModelSource, find_saved
+from halotune.models.source import ModelSource, final_in, find_saved, quantization_of
 from halotune.prompting import Prompting
 from halotune.replies.held_out import HeldOutReplies
 from halotune.replies.planning import evaluated_prompts, plan_replies
@@ -42,10 +42,30 @@ class Job:
     folder: RunFolder
     today: date
     notes: list[str]
-    """What the loss made of the data."""
+    """What the loss made of the data, and what is taken over from an earlier run."""
 
 
 def plan_job(given: Settings, device: torch.device, today: date | None = None) -> Job:
+    """An adapter goes on training on a base that is quantized as it was before."""
+    start = given.model.load_from
+    bits = quantization_of(Path(final_in(start)).expanduser()) if start and not given.model.quantization else None
+    if not bits:
+        return _plan(given, device, today)
+    job = _plan(replace(given, model=replace(given.model, quantization=bits)), device, today)
+    if _began_unquantized(job, given):
+        return _plan(given, device, today)
+    return replace(job, notes=[f"The base is quantized to {bits}, as it was when the adapter trained.", *job.notes])
+
+
+def _began_unquantized(job: Job, given: Settings) -> bool:
+    """Up to 0.2.0 such a run did, and it must end on the weights that it began on."""
+    identity = job.identity | {"model.quantization": None}
+    name = given.exp_name or derived_name(job.settings, job.source.name, identity)
+    folder = RunFolder(Path(given.cache_dir).expanduser() / name)
+    return folder.record().get("identity") == identity and not (given.overwrite or folder.is_finished())
+
+
+def _plan(given: Settings, device: torch.device, today: date | None) -> Job:
     """The cheapest checks come first, so that a mistake is reported at once."""
     make_optimizer = optimizer_factory(given)
     splits = open_splits(given)
@@ -68,10 +88,11 @@ def plan_job(given: Settings, device: torch.device, today: date | None = None) -
     settings = replace(settings, exp_name=settings.exp_name or derived_name(settings, prompting.name, identity))
     folder = RunFolder(Path(settings.cache_dir).expanduser() / str(settings.exp_name))
     if day := prompting.other_first_day(folder, settings):
-        return plan_job(given, device, day)
+        return _plan(given, device, day)
 
     exporter = make_exporter(settings, source, encoder)
     notes = list(given.loss.explain(data.report["train"]["desirable"], data.report["train"]["undesirable"]))
+    notes += [f"The critic goes on from {source.critic}."] if source.critic else []
     return Job(
         settings,
         source,

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, replace
 from datetime import date
-from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -12,12 +10,10 @@ from halotune.dataloaders.template import Template
 from halotune.dataloaders.truncation import Limits
 from halotune.errors import UsageError
 from halotune.models.devices import fastest_precision
-from halotune.models.quantization import require_bitsandbytes
 from halotune.models.source import ModelSource, find_model
+from halotune.paths import with_absolute_paths
 from halotune.run_folder import RunFolder
 from halotune.settings import Settings
-
-_MODEL_PLACES = ("name_or_path", "tokenizer_name_or_path", "load_from", "reference")
 
 
 @dataclass(frozen=True)
@@ -33,8 +29,6 @@ class Prompting:
         leads = settings.loss.leading_tokens()
         model = replace(settings.model, added_tokens=tuple(dict.fromkeys((*settings.model.added_tokens, *leads))))
         source = source or find_model(model, settings.loss.head)
-        if source.settings.quantization:
-            require_bitsandbytes(f"model.quantization={source.settings.quantization}")
         limits = _limits(settings, source)
         template = Template(source.tokenizer, settings.template, settings.template_args, today, leads)
         encoder = Encoder(source.tokenizer, template, source.settings.added_tokens, source.adapter_type == "loreft")
@@ -42,23 +36,14 @@ class Prompting:
 
     @property
     def name(self) -> str:
-        model = self.source.settings
-        return model.name if model.name != "hf" else model.name_or_path or self.source.base
+        return self.source.name
 
     def resolved(self, settings: Settings, device: torch.device) -> Settings:
-        model = self.source.settings
-        is_file = settings.template not in ("auto", "chat", "plain")
-        return replace(
-            settings,
-            model=replace(
-                model,
-                max_length=self.limits.max_length,
-                max_prompt_length=self.limits.max_prompt_length,
-                **{name: _absolute(getattr(model, name)) for name in _MODEL_PLACES},
-            ),
-            template=_absolute(settings.template) if is_file else settings.template,
-            precision=fastest_precision(device) if settings.precision == "auto" else settings.precision,
+        model = replace(
+            self.source.settings, max_length=self.limits.max_length, max_prompt_length=self.limits.max_prompt_length
         )
+        precision = fastest_precision(device) if settings.precision == "auto" else settings.precision
+        return with_absolute_paths(replace(settings, model=model, precision=precision))
 
     def other_first_day(self, folder: RunFolder, settings: Settings) -> date | None:
         """The day that the run started, if the template prints the date and that was not today."""
@@ -76,8 +61,3 @@ def _limits(settings: Settings, source: ModelSource) -> Limits:
             "of model.max_length and the model's own limit. Lower it, or leave it out for half of that."
         )
     return Limits(max_length, max_prompt_length)
-
-
-def _absolute(place: Any) -> Any:
-    """So that config.yaml means the same from any working directory. A Hub id stays as it is."""
-    return str(Path(place).expanduser().resolve()) if place and Path(place).expanduser().exists() else place

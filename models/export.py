@@ -21,7 +21,7 @@ from halotune.models.devices import DTYPES, free_memory
 from halotune.models.prepare import Policy, load_base, with_additions
 from halotune.models.quantization import dequantized, quantized_layers
 from halotune.models.scalar_heads import choose_pad_token
-from halotune.models.source import BASE_FINGERPRINT, ModelSource, fingerprint_of
+from halotune.models.source import BASE_FINGERPRINT, BASE_QUANTIZATION, VALUE_HEAD, ModelSource, fingerprint_of
 from halotune.models.vocabulary import stop_tokens, token_layers
 
 # With save_dtype=auto, rounding may add an error of at most this share of what was learned.
@@ -68,7 +68,7 @@ class Exporter:
                 changed = _count_changes((tensors[name], old) for name, old in policy.adapter_at_start.items())
             if self.source.head == "values":
                 # It goes beside FINAL/, since servers take every safetensors file in there for weights.
-                save_file(base.value_head.state_dict(), folder / "value_head.safetensors")
+                save_file(base.value_head.state_dict(), folder / VALUE_HEAD)
                 del base.value_head
             if self.source.adapter_type == "loreft":
                 loreft.save(base, self.source, self._for_adapter(folder / "FINAL"))
@@ -98,6 +98,8 @@ class Exporter:
         was_resized = model.get_base_model().config.get_text_config().vocab_size != self.source.text_config.vocab_size
         with warnings.catch_warnings(action="ignore"):
             model.save_pretrained(str(folder), save_embedding_layers=was_resized)
+        if bits := self.source.settings.quantization:  # peft's own configuration has no place for it.
+            (folder / BASE_QUANTIZATION).write_text(f"{bits}\n")
 
     def _for_adapter(self, folder: Path) -> Path:
         """A folder's name does not say whether it still holds the weights that the adapter was trained on."""

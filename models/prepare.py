@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
@@ -107,6 +108,9 @@ def with_additions(base: Any, source: ModelSource, seed: int, template_tokens: C
                 model = attach_adapter(base, source, token_rows)
     if source.head == "values":
         base.value_head = ValueHead(base.get_output_embeddings().weight.shape[1])
+        if source.critic:
+            with loading(str(source.critic)):
+                base.value_head.load_state_dict(load_file(source.critic))
     return model
 
 

@@ -14,6 +14,8 @@ from halotune.settings import ModelSettings
 def restore(location: str, trust_remote_code: bool) -> Any:
     source = find_saved(location, like=ModelSettings(name_or_path=location, trust_remote_code=trust_remote_code))
     base = load_base(source, quantize_on=torch.device("cpu") if source.settings.quantization else None)
+    if source.settings.quantization:  # The same values in ordinary layers, which can be moved, cast and merged into.
+        base = base.dequantize()
     model = with_additions(base, source, seed=0, template_tokens=())
     if source.adapter and (source.adapter / "generation_config.json").exists():
         base.generation_config = GenerationConfig.from_pretrained(source.adapter)

@@ -17,12 +17,16 @@ from transformers.utils import cached_file
 
 from halotune.console import say
 from halotune.errors import UsageError, first_line
+from halotune.models.quantization import require_bitsandbytes
 from halotune.models.scalar_heads import check_can_score
+from halotune.run_folder import run_that_made
 from halotune.settings import Head, ModelSettings, PeftSettings
 
 PEFT_CONFIG = "adapter_config.json"
 LOREFT_CONFIG = "loreft.json"
 BASE_FINGERPRINT = "base_fingerprint.txt"
+BASE_QUANTIZATION = "base_quantization.txt"
+VALUE_HEAD = "value_head.safetensors"
 _WEIGHTS = (".safetensors", ".bin")
 
 
@@ -39,6 +43,11 @@ class ModelSource:
     head: Head
     config: Any
     tokenizer: Any
+
+    @property
+    def name(self) -> str:
+        """Its file in config/model/, its Hub id or its folder."""
+        return self.settings.name if self.settings.name != "hf" else self.settings.name_or_path or self.base
 
     @property
     def text_config(self) -> Any:
@@ -63,6 +72,13 @@ class ModelSource:
     def folders(self) -> list[Path]:
         return [Path(place) for place in (self.base, self.adapter) if place]
 
+    @property
+    def critic(self) -> Path | None:
+        """The value head that was trained with this model, which a run keeps beside its FINAL/ and adapter/."""
+        folder = self.adapter or Path(self.base)
+        path = folder.parent / VALUE_HEAD
+        return path if self.head == "values" and folder.name in ("FINAL", "adapter") and path.is_file() else None
+
     def fingerprint(self) -> str:
         """Changes when the starting weights do, and not when a folder is merely moved."""
         base = fingerprint_of(Path(self.base)) if Path(self.base).is_dir() else f"{self.base}@{self.revision}"
@@ -74,6 +90,7 @@ def find_model(settings: ModelSettings, head: Head = "tokens") -> ModelSource:
     tokenizer_from = settings.tokenizer_name_or_path
     if settings.load_from:
         folder = _earlier_run(settings.load_from)
+        settings = replace(settings, load_from=str(folder))
         if (folder / "tokenizer_config.json").exists():
             tokenizer_from = tokenizer_from or str(folder)
         if saved := adapter_config(folder):
@@ -81,9 +98,12 @@ def find_model(settings: ModelSettings, head: Head = "tokens") -> ModelSource:
             revision = revision or saved.get("revision")
         else:
             base, revision = str(folder), None
-    base = located(base)
+    base = located(final_in(base))
     if adapter_config(Path(base)):
         raise UsageError(f"model.name_or_path={base} is an adapter, not a whole model. Use model.load_from={base}.")
+
+    if settings.quantization:
+        require_bitsandbytes(f"model.quantization={settings.quantization}")
 
     remote_code = {"trust_remote_code": settings.trust_remote_code}
     with loading(base):
@@ -118,7 +138,7 @@ def find_saved(location: str, like: ModelSettings) -> ModelSource:
     settings = ModelSettings(
         name_or_path="" if folder.is_dir() else location,
         load_from=str(folder) if folder.is_dir() else None,
-        quantization=adapter_config(folder).get("quantization"),
+        quantization=quantization_of(folder),
         trust_remote_code=like.trust_remote_code,
         allow_pickle=like.allow_pickle,
     )
@@ -129,8 +149,27 @@ def find_saved(location: str, like: ModelSettings) -> ModelSource:
 
 def final_in(location: str) -> str:
     """A run's folder stands for its model."""
-    final = Path(location).expanduser() / "FINAL"
-    return str(final) if final.is_dir() else location
+    folder = Path(location).expanduser()
+    if not location or (folder / "config.json").is_file():
+        return location
+    if (folder / "FINAL").is_dir():
+        return str(folder / "FINAL")
+    if (run := run_that_made(folder)) and run.path == folder.resolve():
+        raise UsageError(f"{run.path} has no FINAL/ yet. Finish the run, or make one with mode=export.")
+    return location
+
+
+def quantization_of(folder: Path) -> Any:
+    """How the base was quantized while this adapter trained. On any other weights it is another model."""
+    saved, record = adapter_config(folder), folder / BASE_QUANTIZATION
+    if not saved or "quantization" in saved:  # A whole model, or LoReFT.
+        return saved.get("quantization")
+    if record.is_file():
+        if (bits := record.read_text(encoding="utf-8", errors="replace").strip()) not in ("4bit", "8bit"):
+            raise UsageError(f"{record} is damaged. It should say 4bit or 8bit, as the adapter's run had it.")
+        return bits
+    run = run_that_made(folder)  # Up to 0.2.0, only the run's settings told.
+    return run.config()["model"]["quantization"] if run else None
 
 
 def commit_of(hub_id: str, revision: str | None) -> str:
@@ -187,11 +226,9 @@ def located(name: str) -> str:
 
 
 def _earlier_run(location: str) -> Path:
-    folder = Path(location).expanduser().resolve()
+    folder = Path(final_in(location)).expanduser().resolve()
     if not any((folder / name).is_file() for name in ("config.json", PEFT_CONFIG, LOREFT_CONFIG)):
-        inside = [f"{location.rstrip('/')}/{name}" for name in ("FINAL", "adapter") if (folder / name).is_dir()]
-        hint = " or ".join(inside) or "a run's FINAL/ or adapter/ folder"
-        raise UsageError(f"{location} holds no model or adapter. Name {hint}.")
+        raise UsageError(f"{location} holds no model or adapter. Name a run's folder, its FINAL/ or its adapter/.")
     return folder
 
 

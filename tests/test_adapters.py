@@ -261,7 +261,7 @@ def test_a_model_larger_than_memory_is_saved_through_files(train, monkeypatch):
 
 def test_load_from_mistakes(train, refused, tmp_path):
     earlier, rows = train("sft", examples_for("sft"), PLAINLY | LORA).folder, examples_for("dpo")
-    assert f"{earlier}/FINAL or {earlier}/adapter" in refused("dpo", rows, {"model.load_from": earlier})
+    assert "holds no model or adapter" in refused("dpo", rows, {"model.load_from": earlier.parent})
     assert "Use model.load_from" in refused("dpo", rows, {"model.name_or_path": earlier / "adapter"})
     other = {"model.name_or_path": tiny.save_model(tmp_path / "other", seed=3), "model.load_from": earlier / "adapter"}
     assert "was trained on" in refused("dpo", rows, other)
