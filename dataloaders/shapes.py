@@ -3,10 +3,9 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
-from halotune.dataloaders.cells import is_empty, is_missing
-from halotune.dataloaders.columns import NO_COLUMN, Columns, normal
+from halotune.dataloaders.cells import is_empty
+from halotune.dataloaders.columns import Columns, normal
 from halotune.dataloaders.example import (
     BadRow,
     Dropped,
@@ -17,28 +16,24 @@ from halotune.dataloaders.example import (
     Turns,
     is_scored,
     pair,
-    shown,
     turn,
 )
 from halotune.dataloaders.hh import is_transcript, read_hh
 from halotune.dataloaders.hosted import bedrock_pair, gemini_pair
 from halotune.dataloaders.labels import TIES, Labels, as_word, read_score
 from halotune.dataloaders.messages import (
-    Tools,
     as_prompt,
     read_list,
-    read_system,
-    read_text,
-    read_tools,
     read_turns,
     unpacked,
 )
+from halotune.dataloaders.row import CUTS, Row, Rules
 from halotune.settings import LabelSettings
 
 Items = Iterator[Example | Dropped]
+_Shapes = dict[tuple[str, ...], Callable[[Row], Items]]
 
 UNRATED = Dropped("unrated")
-_CUTS = ("cut_off", "chosen_cut_off", "rejected_cut_off")
 
 
 class Shapes:
@@ -53,15 +48,15 @@ class Shapes:
     ) -> None:
         self.shapes = _WITH_BARE_PROMPTS if bare_prompts else _SHAPES
         self.columns = Columns(columns or {}, lambda fields: _shape_of(fields) not in (None, _pair_without_prompt))
-        self.labels, self.keeps_unrated = Labels(labels or LabelSettings()), keeps_unrated
+        self.rules = Rules(self.columns, Labels(labels or LabelSettings()), bare_prompts, keeps_unrated)
         self.fields_in = lru_cache(maxsize=64)(self.columns.fields_in)
 
     def is_header(self, columns: Collection[str]) -> bool:
         return _shape_of(self.fields_in(tuple(columns)), self.shapes) is not None
 
     def read(self, record: Record) -> Items:
-        row = _Row(record, self.fields_in(tuple(record)), self)
-        if self.shapes is _WITH_BARE_PROMPTS and (column := row.columns.get("completion")):
+        row = Row(record, self.fields_in(tuple(record)), self.rules)
+        if self.rules.bare_prompts and (column := row.columns.get("completion")):
             # A sheet that waits for its replies has their column empty, and an `answer` may be a number to check.
             is_note = self.columns.is_aliased("completion", column) and not isinstance(record[column], str)
             row.record = {**record, column: None} if is_note or record[column] == "" else record
@@ -74,91 +69,16 @@ class Shapes:
                 "A single reply may have a label or a score. Name other columns as in columns.prompt=ask "
                 "columns.completion=said."
             )
-        is_marked = not row.columns.keys().isdisjoint(_CUTS)
+        is_marked = not row.columns.keys().isdisjoint(CUTS)
         return (_with_cuts(row, item) for item in read(row)) if is_marked else read(row)
 
 
-def _shape_of(fields: Iterable[str], shapes: "_Shapes | None" = None) -> "Callable[[_Row], Items] | None":
+def _shape_of(fields: Iterable[str], shapes: _Shapes | None = None) -> Callable[[Row], Items] | None:
     present = set(fields)
     return next((read for needed, read in (shapes or _SHAPES).items() if present.issuperset(needed)), None)
 
 
-class _Row:
-    def __init__(self, record: Record, columns: dict[str, str], shapes: Shapes) -> None:
-        self.record, self.columns, self.shapes, self.labels = record, columns, shapes, shapes.labels
-
-    def has(self, field: str) -> bool:
-        return field in self.columns and not is_missing(self.record[self.columns[field]])
-
-    def cell(self, field: str) -> tuple[Any, str]:
-        """The value, and its column's name for messages."""
-        column = self.columns.get(field, field)
-        value = self.record[column] if field in self.columns else None
-        if isinstance(value, BadRow):
-            raise BadRow(str(value), column)
-        return value, column
-
-    def turns(self, field: str, role: str) -> Turns:
-        value, column = self.cell(field)
-        return read_turns(unpacked(value, column), column, role)
-
-    def reply_turns(self, field: str) -> Turns:
-        """A printed conversation that has no part in the prompt is what the model was asked to write."""
-        text, column = self.cell(field)
-        value = unpacked(text, column, may_be_cut=not self.columns.keys().isdisjoint(_CUTS))
-        turns = read_turns(value, column, "assistant")
-        if value is not text and turns[0]["role"] != "assistant":
-            asked = "\n".join(message["content"] for message in self.prompt())
-            if not any(message["role"] == "user" and message["content"].strip() in asked for message in turns):
-                return (turn("assistant", text),)
-        return turns
-
-    def conversation(self) -> Turns:
-        value, column = self.cell("messages")
-        return read_turns(read_list(value, column), column, "user")
-
-    def context(self) -> str:
-        value, column = self.cell("context")
-        passages = value if isinstance(value, list) else [value]
-        if not all(isinstance(passage, str) or is_missing(passage) for passage in passages):
-            raise BadRow(f"expected text, but found {shown(value)}. columns.context={NO_COLUMN} leaves it out.", column)
-        return "\n\n".join(read_text(passage, column) for passage in passages)
-
-    def tools(self) -> Tools | None:
-        is_bare = (
-            "conversations" in map(normal, self.columns.values()) or normal(self.columns.get("tools")) == "functions"
-        )
-        return read_tools(*self.cell("tools"), wrap=is_bare) if "tools" in self.columns else None
-
-    def with_system(self, turns: Turns) -> Turns:
-        system = read_system(*self.cell("system")) if "system" in self.columns else ""
-        has_own = turns and turns[0]["role"] == "system"
-        return (turn("system", system), *turns) if system.strip() and not has_own else turns
-
-    def prompt(self) -> Turns:
-        if not self.has("prompt") and self.has("messages"):
-            return as_prompt(self.with_system(self.conversation()))
-        turns = self.turns("prompt" if "prompt" in self.columns else "input", "user")
-        extra = read_text(*self.cell("input")) if "prompt" in self.columns else ""
-        if (
-            "context" in self.columns
-            and turns
-            and (context := self.context()).strip() not in turns[-1]["content"] + extra
-        ):
-            extra = f"{extra}\n\n{context}" if extra.strip() else context
-        if extra.strip() and turns:  # Alpaca's.
-            turns = (*turns[:-1], turns[-1] | {"content": f"{turns[-1]['content']}\n\n{extra}"})
-        earlier: Turns = ()
-        for exchange in read_list(*self.cell("history")) if "history" in self.columns else ():
-            if not (
-                isinstance(exchange, list) and len(exchange) == 2 and all(isinstance(text, str) for text in exchange)
-            ):
-                raise BadRow("expected a list of [question, answer] pairs.", self.columns["history"])
-            earlier += (turn("user", exchange[0]), turn("assistant", exchange[1]))
-        return as_prompt(self.with_system(earlier + turns))
-
-
-def _pair(row: _Row, fields: tuple[str, str] = ("chosen", "rejected")) -> Items:
+def _pair(row: Row, fields: tuple[str, str] = ("chosen", "rejected")) -> Items:
     if row.has("first_score") and row.cell("first_score")[0] == row.cell("second_score")[0] != "":
         yield Dropped("tie")
         return
@@ -169,17 +89,17 @@ def _pair(row: _Row, fields: tuple[str, str] = ("chosen", "rejected")) -> Items:
         yield pair(row.prompt(), _reply(row, first, fields[0]), _reply(row, second, fields[1]), row.tools())
 
 
-def _pair_with_prompt(row: _Row) -> Items:
+def _pair_with_prompt(row: Row) -> Items:
     """Beside two whole transcripts, a `question` only repeats their start."""
     column = row.columns["prompt"]
     question, chosen = row.record[column], row.cell("chosen")[0]
     is_whole = (
         isinstance(question, str) and isinstance(chosen, str) and (chosen.startswith(question) or is_transcript(chosen))
     )
-    return _pair_without_prompt(row) if is_whole and row.shapes.columns.is_aliased("prompt", column) else _pair(row)
+    return _pair_without_prompt(row) if is_whole and row.rules.columns.is_aliased("prompt", column) else _pair(row)
 
 
-def _pair_without_prompt(row: _Row) -> Items:
+def _pair_without_prompt(row: Row) -> Items:
     chosen, rejected = unpacked(*row.cell("chosen")), unpacked(*row.cell("rejected"))
     if not (isinstance(chosen, str) and isinstance(rejected, str)):
         yield _from_conversations(
@@ -199,7 +119,7 @@ def _pair_without_prompt(row: _Row) -> Items:
         yield pair((turn("user", shared[:length]),), (first,), (second,))
 
 
-def _from_conversations(row: _Row, first: Turns, second: Turns, fields: tuple[str, str]) -> Example | Dropped:
+def _from_conversations(row: Row, first: Turns, second: Turns, fields: tuple[str, str]) -> Example | Dropped:
     """The prompt ends where the last assistant turn that both reach begins."""
     shared = 0
     while shared < min(len(first), len(second)) - 1 and first[shared] == second[shared]:
@@ -210,18 +130,18 @@ def _from_conversations(row: _Row, first: Turns, second: Turns, fields: tuple[st
     return pair(as_prompt(row.with_system(first[:shared])), chosen, rejected, row.tools())
 
 
-def _a_against_b(row: _Row) -> Items:
+def _a_against_b(row: Row) -> Items:
     """HALOs' pairwise feedback: a label of 1 prefers A."""
     label, column = row.cell("label")
     if as_word(label) in TIES:
         return iter([Dropped("tie")])
-    prefers_a = row.labels.prefers_a(label, column)
-    if prefers_a is None and not row.shapes.keeps_unrated:
+    prefers_a = row.rules.labels.prefers_a(label, column)
+    if prefers_a is None and not row.rules.keeps_unrated:
         return iter([UNRATED])
     return _pair(row, ("output_b", "output_a") if prefers_a is False else ("output_a", "output_b"))
 
 
-def _openai_pair(row: _Row) -> Items:
+def _openai_pair(row: Row) -> Items:
     value, column = row.cell("input")
     value = unpacked(value, column)
     if not isinstance(value, dict):
@@ -229,10 +149,10 @@ def _openai_pair(row: _Row) -> Items:
     if "messages" not in value:
         raise BadRow("expected an object with 'messages'.", column)
     record = {**row.record, "input.messages": value["messages"], "input.tools": value.get("tools")}
-    return _pair(_Row(record, row.columns | {"messages": "input.messages", "tools": "input.tools"}, row.shapes))
+    return _pair(Row(record, row.columns | {"messages": "input.messages", "tools": "input.tools"}, row.rules))
 
 
-def _completion(row: _Row) -> Items:
+def _completion(row: Row) -> Items:
     prompt, turns = row.prompt(), row.reply_turns("completion")
     yield _single(
         row,
@@ -241,7 +161,7 @@ def _completion(row: _Row) -> Items:
     )
 
 
-def _scored_replies(row: _Row) -> Items:
+def _scored_replies(row: Row) -> Items:
     prompt, (replies, column), (scores, score_column) = row.prompt(), row.cell("completions"), row.cell("scores")
     replies, scores = read_list(replies, column), read_list(scores, score_column)
     if len(replies) != len(scores):
@@ -253,7 +173,7 @@ def _scored_replies(row: _Row) -> Items:
         yield Dropped("empty_reply")
 
 
-def _conversation(row: _Row) -> Items:
+def _conversation(row: Row) -> Items:
     """Without feedback every assistant turn is a demonstration; a label or a score judges the last turn alone."""
     if hosted := _hosted_pair(row):
         yield hosted
@@ -269,7 +189,7 @@ def _conversation(row: _Row) -> Items:
     yield _single(row, as_prompt(turns[:start]), turns[start : replies[-1] + 1])
 
 
-def _hosted_pair(row: _Row) -> Example | Dropped | None:
+def _hosted_pair(row: Row) -> Example | Dropped | None:
     """Bedrock's and Gemini's preference rows have the columns of a conversation."""
     messages, column = row.cell("messages")
     last = messages[-1] if isinstance(messages, list) and messages else None
@@ -285,29 +205,29 @@ def _hosted_pair(row: _Row) -> Example | Dropped | None:
     return pair(as_prompt(row.with_system(read_turns(messages, column, "user"))), chosen, rejected, row.tools())
 
 
-def _single(row: _Row, prompt: Turns, turns: Turns) -> Example | Dropped:
+def _single(row: Row, prompt: Turns, turns: Turns) -> Example | Dropped:
     if "label" not in row.columns and "score" not in row.columns:
         return Example(Kind.DEMONSTRATION, prompt, (Reply(turns),), row.tools())
     label, column = row.cell("label")
     if "label" in row.columns and not (is_empty(label) and row.has("score")):
-        desirable = row.labels.of_label(label, column)
+        desirable = row.rules.labels.of_label(label, column)
         if desirable is not None:
             return Example(Kind.BINARY, prompt, (Reply(turns, desirable),), row.tools())
     return _with_score(row, prompt, turns, read_score(*row.cell("score")))
 
 
-def _with_score(row: _Row, prompt: Turns, turns: Turns, score: float | None) -> Example | Dropped:
+def _with_score(row: Row, prompt: Turns, turns: Turns, score: float | None) -> Example | Dropped:
+    if score is None and row.rules.bare_prompts:
+        return Example(Kind.PROMPT, prompt, (), row.tools())
     if score is None:
-        if row.shapes.shapes is _WITH_BARE_PROMPTS:
-            return Example(Kind.PROMPT, prompt, (), row.tools())
-        return (
-            Example(Kind.DEMONSTRATION, prompt, (Reply(turns),), row.tools()) if row.shapes.keeps_unrated else UNRATED
-        )
-    example, label = Example(Kind.SCORED, prompt, (Reply(turns, score=score),), row.tools()), row.labels.of_score(score)
-    return example if label is None else replace(example, kind=Kind.BINARY, replies=(Reply(turns, label),))
+        kept = Example(Kind.DEMONSTRATION, prompt, (Reply(turns),), row.tools())
+        return kept if row.rules.keeps_unrated else UNRATED
+    if (label := row.rules.labels.of_score(score)) is None:
+        return Example(Kind.SCORED, prompt, (Reply(turns, score=score),), row.tools())
+    return Example(Kind.BINARY, prompt, (Reply(turns, label),), row.tools())
 
 
-def _reply(row: _Row, turns: Turns, field: str) -> Turns:
+def _reply(row: Row, turns: Turns, field: str) -> Turns:
     if not turns or (is_scored(turns[0]) and is_scored(turns[-1])):
         return turns
     if turns[0]["role"] == "assistant" and not any(map(is_scored, turns)):
@@ -315,7 +235,7 @@ def _reply(row: _Row, turns: Turns, field: str) -> Turns:
     raise BadRow("a reply must start and end with an assistant turn that is scored.", row.columns[field])
 
 
-def _with_cuts(row: _Row, item: Example | Dropped) -> Example | Dropped:
+def _with_cuts(row: Row, item: Example | Dropped) -> Example | Dropped:
     def is_cut(field: str) -> bool:
         value, column = row.cell(field)
         if normal(value) not in ("true", "1", "false", "0", "none", "nan", ""):
@@ -329,7 +249,7 @@ def _with_cuts(row: _Row, item: Example | Dropped) -> Example | Dropped:
     return replace(item, replies=tuple(replies))
 
 
-def _bare_prompt(row: _Row) -> Items:
+def _bare_prompt(row: Row) -> Items:
     if hosted := _hosted_pair(row):
         yield hosted
         return
@@ -340,7 +260,6 @@ def _bare_prompt(row: _Row) -> Items:
         yield Example(Kind.PROMPT, prompt, (), row.tools())
 
 
-_Shapes = dict[tuple[str, ...], Callable[[_Row], Items]]
 _SHAPES: _Shapes = {
     ("prompt", "chosen", "rejected"): _pair_with_prompt,
     ("messages", "chosen", "rejected"): _pair,

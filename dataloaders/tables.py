@@ -38,8 +38,9 @@ def read_delimited(file: Any, name: str, is_header: IsHeader) -> Records:
     delimiter = max(_DELIMITERS, key=fit)
     delimiter = "\x1f" if fit(delimiter) == (1, 0) else delimiter  # Nor may a later row be cut.
     # A space after every delimiter, the header's included, is layout. Otherwise it is part of the cell.
-    top = [line.split(delimiter)[1:] for line in first_lines if delimiter in line][:2]
-    is_spaced = all(cell.startswith(" ") for cells in top for cell in cells[:2])
+    top = [line for line in first_lines if delimiter in line][:2]
+    top[1:] = [re.sub(r'"[^"]*"?', " ", line) for line in top[1:]]  # A quoted cell shows neither.
+    is_spaced = all(cell.startswith(" ") for line in top for cell in line.split(delimiter)[1:3])
 
     def rows() -> Rows:
         number = 0

@@ -171,6 +171,11 @@ def test_every_text_format(read, tmp_path, name):
     assert read("kto", tmp_path / name).rows == read("kto", BINARY).rows
 
 
+def test_spaces_after_commas_beside_quoted_cells(read, tmp_path):
+    (tmp_path / "a.csv").write_text('prompt, completion, label\nA,"b,c", up\nB, d, down\n')
+    assert [row.reply for row in read("kto", tmp_path / "a.csv").rows] == ["b,c<|im_end|>\n", "d<|im_end|>\n"]
+
+
 def workbook(path, rows, change=lambda sheet: None):
     book = openpyxl.Workbook()
     book.active.append(["This sheet only explains the next one."])
