@@ -5,7 +5,10 @@ from typing import Any
 
 
 def load(path: str | os.PathLike[str], *, trust_remote_code: bool = False) -> Any:
-    """The model in a run's FINAL/ or adapter/ folder, on the CPU and ready to generate. LoReFT needs this."""
+    """The model in a run's folder, its FINAL/ or its adapter/, on the CPU and ready to generate.
+
+    LoReFT needs this. A QLoRA adapter is put on the dequantized weights that it was trained on.
+    """
     from halotune.models.restore import restore
 
     return restore(os.fspath(path), trust_remote_code)

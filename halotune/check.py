@@ -10,7 +10,7 @@ from halotune.dataloaders.example import Kind
 from halotune.dataloaders.packing import Packer
 from halotune.dataloaders.tokens import Tokens, ids_of
 from halotune.job import Job, plan_job
-from halotune.models.prepare import load_base
+from halotune.models.prepare import load_base, try_adapter
 from halotune.settings import Settings
 from halotune.summary import describe_job
 from halotune.trainers.passes import Work
@@ -23,6 +23,8 @@ CHARACTERS_SHOWN = 1200
 
 def check(settings: Settings, world: World) -> None:
     job = plan_job(settings, world.device)
+    if job.source.adapter_type not in (None, "loreft"):
+        try_adapter(job.source)
     _show_rows(job)
     describe_job(job)
     _describe_lengths(job)

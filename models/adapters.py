@@ -2,11 +2,13 @@
 
 import copy
 import dataclasses
+import re
 import warnings
 from typing import Any
 
 from halotune.console import say
 from halotune.errors import UsageError, did_you_mean, first_line
+from halotune.models.quantization import import_bitsandbytes_offline
 from halotune.models.source import ModelSource
 from halotune.models.vocabulary import token_layers
 from halotune.settings import PeftSettings
@@ -17,6 +19,7 @@ _OUR_NAMES = {"lora_r": ("r",), "lora_alpha": ("lora_alpha", "alpha")}
 
 def peft_config(settings: PeftSettings) -> Any:
     """Needs no weights, so a mistake is found before any load."""
+    import_bitsandbytes_offline()
     from peft import PEFT_TYPE_TO_CONFIG_MAPPING
 
     name = settings.type.lower()
@@ -51,6 +54,7 @@ def peft_config(settings: PeftSettings) -> Any:
 
 
 def attach_adapter(base: Any, source: ModelSource, token_rows: list[int]) -> Any:
+    import_bitsandbytes_offline()
     import peft
 
     if source.adapter and not (source.settings.allow_pickle or any(source.adapter.glob("*.safetensors"))):
@@ -70,9 +74,10 @@ def attach_adapter(base: Any, source: ModelSource, token_rows: list[int]) -> Any
                 model = peft.get_peft_model(base, config, revision=source.revision)
                 _check_targets(model, source.settings.peft)
             _try_merging(model, source)
-    except (ValueError, TypeError, RuntimeError) as error:
+    except (ValueError, TypeError, RuntimeError, IndexError, ImportError) as error:
         setting = f"model.load_from={source.adapter}" if source.adapter else "model.peft"
-        raise UsageError(f"{setting} does not fit {type(base).__name__}: {first_line(error)}") from None
+        cause = first_line(ValueError(re.sub(r"(?s)\(\n.*?\n\)", "", str(error))))  # peft prints a module's children.
+        raise UsageError(f"{setting} does not fit {type(base).__name__}: {cause}") from None
     return model
 
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -16,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from halotune.errors import TrainingError
 from halotune.models import loreft
+from halotune.models.adapter_card import adapter_card
 from halotune.models.adapters import tuner_layers
 from halotune.models.devices import DTYPES, free_memory
 from halotune.models.prepare import Policy, load_base, with_additions
@@ -47,8 +49,16 @@ class Exporter:
     end_of_turn: int | None
     save_dtype: str
 
-    @torch.no_grad()
     def write(self, policy: Policy, trained: Iterable[tuple[str, Tensor]], folder: Path) -> Saved:
+        saved = self._write(policy, trained, folder)
+        mode = folder.stat().st_mode & 0o666
+        for path in folder.rglob("*.safetensors"):  # The library leaves them to their owner alone, whatever the umask.
+            with suppress(PermissionError):  # Some mounted file systems have no modes.
+                path.chmod(mode)
+        return saved
+
+    @torch.no_grad()
+    def _write(self, policy: Policy, trained: Iterable[tuple[str, Tensor]], folder: Path) -> Saved:
         base = load_base(self.source)
         stored_dtype = base.dtype
         start = {name: weight.data for name, weight in base.named_parameters(remove_duplicate=False)}
@@ -62,6 +72,7 @@ class Exporter:
             tensors = dict(model.named_buffers()) | dict(model.named_parameters())
             for name, tensor in trained:
                 tensors[name].data = keep(tensor.cpu())
+                _check_finite(name, tensors[name])
 
             changed = None
             if policy.adapter_at_start is not None:
@@ -85,10 +96,11 @@ class Exporter:
         dtype = DTYPES.get(self.save_dtype) or _dtype_that_keeps_learning(pairs, stored)
         changed = _count_changes((new.to(dtype), old.to(dtype)) for new, old in pairs)
         for name, weight in model.named_parameters():
+            _check_finite(name, weight)
             # A few models store some weights in fp32 on purpose.
             is_exempt = dtype == stored and name in start and start[name].dtype == torch.float32
             if weight.is_floating_point() and weight.dtype != dtype and (not is_exempt or self.source.adapter_type):
-                weight.data = keep(weight.data.to(dtype))
+                weight.data = keep(_rounded(name, weight.data, dtype))
         model.config.dtype = dtype
         model.save_pretrained(self._with_tokenizer(folder), max_shard_size="5GB")
         return Saved(changed, dtype)
@@ -100,6 +112,7 @@ class Exporter:
             model.save_pretrained(str(folder), save_embedding_layers=was_resized)
         if bits := self.source.settings.quantization:  # peft's own configuration has no place for it.
             (folder / BASE_QUANTIZATION).write_text(f"{bits}\n")
+        (folder / "README.md").write_text(adapter_card(self.source), encoding="utf-8")
 
     def _for_adapter(self, folder: Path) -> Path:
         """A folder's name does not say whether it still holds the weights that the adapter was trained on."""
@@ -121,6 +134,24 @@ class Exporter:
             model.generation_config = GenerationConfig(bos_token_id=model.generation_config.bos_token_id)
         model.generation_config.eos_token_id = list(dict.fromkeys(token for token in stops if token is not None))
         model.generation_config._from_model_config = False
+
+
+def _check_finite(name: str, weight: Tensor) -> None:
+    if not weight.isfinite().all():
+        raise TrainingError(
+            f"{name} holds values that are NaN or infinite, so no model is saved. The run has diverged. Lower lr."
+        )
+
+
+def _rounded(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    rounded = weight.to(dtype)
+    if not rounded.isfinite().all():
+        raise TrainingError(
+            f"{name} reaches {weight.abs().max():.3g}, and {str(dtype).removeprefix('torch.')} holds at most "
+            f"{torch.finfo(dtype).max:.3g}, so no model is saved. Weights that large mean that the run has diverged: "
+            "lower lr. If the model began with them, use save_dtype=auto."
+        )
+    return rounded
 
 
 def _count_changes(pairs: Iterable[tuple[Tensor, Tensor]]) -> int:

@@ -1,6 +1,7 @@
 """The one place where a model is made ready to train. Nothing else touches `requires_grad` or checkpointing."""
 
 from collections.abc import Collection
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,9 +73,7 @@ def load_base(source: ModelSource, quantize_on: torch.device | None = None, dtyp
     is_reward_model = source.head == "reward"
     options |= {"num_labels": 1} if is_reward_model else {}
     with loading(source.base):
-        model, report = (
-            AutoModelForSequenceClassification if is_reward_model else AutoModelForCausalLM
-        ).from_pretrained(
+        model, report = _auto_class(source).from_pretrained(
             source.base,
             revision=source.revision,
             dtype="auto",
@@ -112,6 +111,25 @@ def with_additions(base: Any, source: ModelSource, seed: int, template_tokens: C
             with loading(str(source.critic)):
                 base.value_head.load_state_dict(load_file(source.critic))
     return model
+
+
+def try_adapter(source: ModelSource) -> None:
+    """Refuses an adapter that training would refuse, on a model that has shapes and no weights."""
+    config = deepcopy(source.config)
+    config.num_labels = 1
+    with torch.device("meta"):
+        with loading(source.base):
+            base = _auto_class(source).from_config(config, trust_remote_code=source.settings.trust_remote_code)
+        make_room_for_new_tokens(base, source)
+        try:
+            attach_adapter(base, source, source.tokenizer.convert_tokens_to_ids(list(source.settings.added_tokens)))
+        except UsageError as error:
+            if "meta tensor" not in str(error.__context__).lower():  # A few methods read the weights' values.
+                raise
+
+
+def _auto_class(source: ModelSource) -> Any:
+    return AutoModelForSequenceClassification if source.head == "reward" else AutoModelForCausalLM
 
 
 def require_input_gradients(base: Any) -> None:

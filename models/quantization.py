@@ -1,7 +1,10 @@
 """Frozen 4-bit and 8-bit weights, through bitsandbytes."""
 
+import logging
+import sys
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -15,6 +18,25 @@ from halotune.models.devices import working_dtype
 def require_bitsandbytes(setting: str) -> None:
     if not find_spec("bitsandbytes"):
         raise UsageError(f"{setting} needs bitsandbytes. Install it: pip install bitsandbytes")
+    import_bitsandbytes_offline()
+
+
+def import_bitsandbytes_offline() -> None:
+    """Call it before anything else imports bitsandbytes, as peft does for every adapter.
+
+    On some CPUs the import fetches a kernel from the Hub and runs it, or warns that it could not. None is used here.
+    """
+    if "bitsandbytes" in sys.modules or not find_spec("bitsandbytes"):
+        return
+    log = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    kernels, log.disabled = sys.modules.get("kernels"), True
+    sys.modules["kernels"] = None  # type: ignore[assignment]  # Importing it then fails.
+    try:
+        import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": kernels} if kernels else {})
+        log.disabled = False
 
 
 def loading_options(bits: str | None, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
