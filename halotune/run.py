@@ -10,7 +10,7 @@ import torch
 
 from halotune.console import say
 from halotune.drafts import replacing, write_text
-from halotune.errors import HalotuneError, UsageError, first_line
+from halotune.errors import HalotuneError, TrainingError, UsageError, first_line
 from halotune.identity import as_dict, digest, inputs_of
 from halotune.job import Job, plan_job
 from halotune.loading import load_for_scoring, load_for_training, with_backend
@@ -25,6 +25,7 @@ from halotune.summary import announce, conclude
 from halotune.trainers import memory
 from halotune.trainers.backends.single import Backend
 from halotune.trainers.checkpoints import Checkpoints
+from halotune.trainers.divergence import Divergence
 from halotune.trainers.loop import FIRST_LOSS_SCALE, Trainer
 from halotune.trainers.metrics import MetricsLog
 from halotune.trainers.passes import Passes
@@ -55,6 +56,7 @@ def train(settings: Settings, world: World, arguments: Sequence[str] = ()) -> fl
                 )
             say(f"{job.folder.path} is already finished, and is left untouched. overwrite=true starts it over.")
             return job.folder.figure(settings.eval_metric)
+        _check_has_not_failed(job, world)
         _check_evaluates_alike(job)
         try:
             _train(job, world, arguments)
@@ -65,6 +67,15 @@ def train(settings: Settings, world: World, arguments: Sequence[str] = ()) -> fl
     if settings.hub.repo_id and world.is_first:
         push(job.folder.path / "FINAL", settings.hub)
     return job.folder.figure(settings.eval_metric) if world.is_first else None
+
+
+def _check_has_not_failed(job: Job, world: World) -> None:
+    if job.settings.overwrite:
+        return
+    if failure := Checkpoints(job.folder.checkpoints, world, job.settings.keep_checkpoints).failure():
+        raise TrainingError(
+            f"{job.folder.path} has failed, so it is not resumed. overwrite=true starts it over.\n{failure['message']}"
+        )
 
 
 def _check_evaluates_alike(job: Job) -> None:
@@ -109,7 +120,7 @@ def _train(job: Job, world: World, arguments: Sequence[str]) -> None:
     with (
         _reporting_an_early_end(folder) if world.is_first else nullcontext(),
         StopRequest(world) as should_stop,
-        MetricsLog(folder.metrics if world.is_first else None, state.metrics_bytes) as log,
+        MetricsLog(folder.metrics if world.is_first else None, state.step) as log,
     ):
         log.mirror_to_wandb(settings.wandb, folder.path, folder.record()["id"], as_dict(settings))
         table = _reference_table(job, passes, should_stop) if settings.loss.needs_reference else None
@@ -118,11 +129,12 @@ def _train(job: Job, world: World, arguments: Sequence[str]) -> None:
             passes = _load_policy(job, world)
         replies = RunReplies(job.replies, passes.backend, folder)
         replies.before_training(should_stop)
+        retry = memory.OutOfMemoryRetry(passes, settings.model.activation_checkpointing == "auto")
+        divergence = Divergence(settings, job.data, passes, retry, state)
         if checkpoint:  # Only now: the reference is the policy as it started.
             checkpoints.load(checkpoint, passes.backend)
             say(f"Resuming after step {state.step}, from {checkpoint}.")
 
-        retry = memory.OutOfMemoryRetry(passes, settings.model.activation_checkpointing == "auto")
         reference = FollowingReference(table, passes, retry, state) if table and settings.humanline else table
         trainer = Trainer(
             settings,
@@ -136,6 +148,7 @@ def _train(job: Job, world: World, arguments: Sequence[str]) -> None:
             log,
             should_stop,
             state,
+            divergence,
         )
         trainer.train()
         if world.any(time.monotonic() - trainer.last_checkpoint > SECONDS_WORTH_SAVING):

@@ -88,9 +88,9 @@ def conclude(job: Job, passes: Passes, state: State, saved: Saved, held: list[di
     skipped = f" ({state.skipped_steps} skipped)" if state.skipped_steps else ""
     say(f"\nTrained for {state.step:,} steps{skipped}.{early}{best}")
     say(f"{saved.changed_parameters:,} of {policy.n_trainable:,} trainable parameters changed.")
-    for name in filter(first.__contains__, HEADLINE):
+    for name in (name for name in HEADLINE if name in first and name in final):
         say(f"  held-out {name.removeprefix('eval/'):<15} {first[name]:9.4f} -> {final[name]:.4f}")
-    if first and not is_better("eval/loss", final["eval/loss"], first["eval/loss"]):
+    if first and final and not is_better("eval/loss", final["eval/loss"], first["eval/loss"]):
         say("The held-out loss did not improve. docs/troubleshooting.md lists what to try.")
     say(f"Model ({summary['saved_dtype']}): {job.folder.path / 'FINAL'}")
     if (job.folder.path / "adapter").exists():

@@ -17,13 +17,13 @@ from torch import Tensor
 
 from halotune.console import say
 from halotune.errors import TrainingError, UsageError, first_line
-from halotune.run_folder import CHECKPOINT_FILE, numbered
+from halotune.run_folder import CHECKPOINT_FILE, RunFolder, numbered
 from halotune.trainers.backends.single import Backend
 from halotune.trainers.state import State
 from halotune.trainers.world import World
 
 FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
+MANIFEST, FAILURE = "manifest.json", "failure.json"
 FILE_BYTES = 1 << 31
 
 
@@ -51,9 +51,11 @@ class Checkpoints:
         """Those that have a checkpoint, whole or not. One process may ask alone."""
         return [int(path.name.removeprefix("step-")) for path in numbered(self.folder, "step") if _own_files(path)]
 
-    def newest(self) -> Path | None:
-        """The newest that is whole."""
-        for path in map(self._path, reversed(self.world.gather(self.steps())[0])):
+    def newest(self, up_to: int | None = None) -> Path | None:
+        """The newest that is whole. Of a run that has failed, the newest from before it did."""
+        last = self.failure().get("good_step") if up_to is None else up_to
+        steps = [step for step in self.steps() if last is None or step <= last]
+        for path in map(self._path, reversed(self.world.gather(steps)[0])):
             if self._is_whole(path):
                 best = self.state_of(path).best_step
                 if best is None or not self.best(best).exists() or self._is_whole(self.best(best)):
@@ -72,7 +74,20 @@ class Checkpoints:
                 yield from ((key.removesuffix("/weight"), file.get_tensor(key)) for key in keys)
 
     def state_of(self, path: Path) -> State:
-        return State(**_manifest(path)["state"])
+        state = _manifest(path)["state"]
+        state.pop("metrics_bytes", None)  # Releases up to 0.2.0 stored it.
+        return State(**state)
+
+    def failure(self) -> dict[str, Any]:
+        """The `message` and `good_step` of a run that would only fail again if it were resumed. Otherwise empty."""
+        return RunFolder(self.folder).read(FAILURE)
+
+    def record_failure(self, message: str, good_step: int) -> None:
+        if self.world.is_first:
+            with suppress(OSError):  # Without the record, the same command trains until it fails again.
+                self.folder.mkdir(exist_ok=True)
+                RunFolder(self.folder).write(FAILURE, {"message": message, "good_step": good_step})
+        self.world.wait()
 
     def load(self, path: Path, backend: Backend, with_optimizer: bool = True) -> None:
         manifest = _manifest(path)

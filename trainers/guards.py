@@ -19,6 +19,7 @@ class Guards:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.skips = self.zero_gradients = self.real_updates = 0
+        self.had_gradient = False
         self.checksum = self._checksum()
 
     def after_step(
@@ -36,12 +37,18 @@ class Guards:
         if self.skips or is_saturated():
             return
 
+        self.had_gradient |= norm > 0
         self.zero_gradients = 0 if norm else self.zero_gradients + 1
         if self.zero_gradients == ZERO_GRADIENTS_ALLOWED:
+            fix = f"It was not zero before, so the updates may have wrecked the weights. Lower lr (now {lr:g})."
+            if not self.had_gradient:
+                fix = (
+                    "Something cuts the loss off from the trainable weights, or the gradient underflows. "
+                    "Try precision=fp32, and check any custom model code for detach() or no_grad()."
+                )
             raise TrainingError(
                 f"The gradient was exactly zero for {self.zero_gradients} steps, up to step {step}, though the loss is "
-                "not at its minimum. Something cuts the loss off from the trainable weights, or the gradient "
-                "underflows. Try precision=fp32, and check any custom model code for detach() or no_grad()."
+                f"not at its minimum. {fix}"
             )
 
         self.real_updates += norm > 0 and share_of_peak >= REAL_RATE

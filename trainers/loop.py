@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -14,13 +15,14 @@ from halotune.dataloaders.dataset import Dataset
 from halotune.errors import TrainingError
 from halotune.settings import Settings
 from halotune.trainers.checkpoints import Checkpoints
+from halotune.trainers.divergence import Divergence
 from halotune.trainers.evaluation import HEADLINE, Evaluation, follow
 from halotune.trainers.guards import Guards
 from halotune.trainers.memory import OutOfMemoryRetry
 from halotune.trainers.metrics import MetricsLog
 from halotune.trainers.objective import Figures, Objective, kl_estimate
 from halotune.trainers.passes import Part, Passes, Work
-from halotune.trainers.reference import FollowingReference, ReferenceTable
+from halotune.trainers.reference import FollowingReference, ReferenceTable, digest_of
 from halotune.trainers.schedule import Schedule
 from halotune.trainers.signals import Stopped
 from halotune.trainers.state import State
@@ -48,6 +50,7 @@ class Trainer:
     log: MetricsLog
     should_stop: Callable[[], bool]
     state: State
+    divergence: Divergence
     last_checkpoint: float = field(default_factory=time.monotonic)
     upcoming: tuple[Work, Work] | None = None
     """The next step's matched and mismatched rows, packed while the device was busy with the last."""
@@ -55,18 +58,23 @@ class Trainer:
     def train(self) -> None:
         plan, state = self.data.plan, self.state
         guards = Guards(self.passes.backend)
+        self._forget_other_evaluations()
         if self.evaluation and not state.evaluations:
             self._evaluate(self.evaluation)
         with Progress("Training", len(plan), "steps", state.step) as progress:
             while state.step < len(plan) and not state.stopped_early:
                 record = self._guarded_step(guards)
                 progress.advance(note=f"loss {record['loss']:.4f}, {record['tokens_per_second']:,.0f} tokens/s")
+                if state.stopped_early:
+                    break
                 if self.evaluation and (state.step == len(plan) or self._has_passed(self.settings.eval_every)):
                     self._evaluate(self.evaluation)
                 self._save_if_due()
+        if not self._has_good_best() and self.divergence.at_the_end():
+            self._fail_for_divergence()
 
     def save(self) -> str:
-        self.state.metrics_bytes = self.log.bytes_on_disk()
+        self.log.sync()
         is_kept = self.settings.keep_epochs and self._ends_epoch()
         path = self.checkpoints.save(self.passes.backend, self.state, is_kept)
         self.last_checkpoint = time.monotonic()
@@ -102,11 +110,36 @@ class Trainer:
             record["skipped"] = True
             say(f"Step {state.step} was skipped: its loss or gradient is NaN or infinite.")
         self.log.write(record)
+        has_diverged = self.divergence.after_step(figures, outputs)
         try:
             guards.after_step(state.step, norm, lr, share_of_peak, lambda: objective.is_saturated(outputs))
         except TrainingError as error:
-            raise TrainingError(f"{error}\nThe weights after the last good update are in {self.save()}.") from None
+            has_diverged = has_diverged or bool(self.divergence.look())
+            if not has_diverged:
+                self._fail(f"{error}\nThe weights after the last update are in {self.save()}.", state.step)
+        if has_diverged:
+            if not self._has_good_best():
+                self._fail_for_divergence()
+            say(f"Training diverged by step {state.step}, so it stops early. A lower lr may do better.")
+            state.stopped_early = True
         return record
+
+    def _has_good_best(self) -> bool:
+        """Whether early stopping keeps weights from before any divergence."""
+        return bool(self.settings.early_stopping_patience) and 0 < (self.state.best_step or 0) <= self.state.good_step
+
+    def _fail_for_divergence(self) -> NoReturn:
+        checkpoint = self.checkpoints.newest(up_to=self.state.good_step)
+        self._fail(
+            f"Training diverged by step {self.state.step}: {self.divergence.evidence}. "
+            f"Lower lr (now {self.settings.lr:g})."
+            + (f"\nThe last checkpoint from before that is {checkpoint}." if checkpoint else ""),
+            self.state.good_step,
+        )
+
+    def _fail(self, message: str, good_step: int) -> NoReturn:
+        self.checkpoints.record_failure(message, good_step)
+        raise TrainingError(message) from None
 
     def _works(self, index: int) -> tuple[Work, Work]:
         corpus, step = self.data.corpus, self.data.plan[index]
@@ -155,6 +188,13 @@ class Trainer:
                 state.loss_scale, state.steps_at_this_scale = min(2 * scale, 2.0**24), 0
         return outputs, norm
 
+    def _forget_other_evaluations(self) -> None:
+        """A resumed run may evaluate other rows than it did, or none. The earlier figures then do not compare."""
+        state, tokens = self.state, digest_of(self.evaluation.work) if self.evaluation else ""
+        if not tokens or state.evaluated_tokens not in (None, tokens):
+            state.evaluations = {name: state.evaluations[name] for name in state.evaluations.keys() & {"best"}}
+        state.evaluated_tokens = tokens
+
     def _evaluate(self, evaluation: Evaluation) -> None:
         state = self.state
         reference = self.reference.evaluation() if self.reference else None
@@ -180,7 +220,9 @@ class Trainer:
             is_due = self._has_passed(self.settings.save_every)
         else:
             is_due = self.passes.world.any(time.monotonic() - self.last_checkpoint > SECONDS_BETWEEN_CHECKPOINTS)
-        if is_due or (self.settings.keep_epochs and self._ends_epoch()):
+        is_due |= self.settings.keep_epochs and self._ends_epoch()
+        # Ruined weights must not push the good checkpoints out.
+        if is_due and not (self.state.suspect_steps and self.divergence.look()):
             self.save()
 
     def _has_passed(self, interval: int | None) -> bool:

@@ -7,17 +7,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from halotune.drafts import replacing
 from halotune.errors import UsageError, first_line
 from halotune.settings import WandbSettings
 
 
 class MetricsLog:
-    def __init__(self, path: Path | None, keep_bytes: int) -> None:
-        """Lines past `keep_bytes` belong to steps that a resume takes again. Without a path, nothing is written."""
+    def __init__(self, path: Path | None, last_step: int) -> None:
+        """A resume takes the steps after `last_step` again, so their lines go. Without a path, nothing is written."""
+        if path and path.exists():
+            lines = path.read_bytes().splitlines() if last_step else []
+            with replacing(path) as draft:
+                draft.write_bytes(b"".join(line + b"\n" for line in lines if _step_of(line) <= last_step))
         self.file = path and path.open("ab")
         self.wandb_run: Any = None
-        if self.file:
-            self.file.truncate(min(keep_bytes, self.file.tell()))
 
     def mirror_to_wandb(self, settings: WandbSettings, folder: Path, run_id: str, config: Mapping[str, Any]) -> None:
         if not (self.file and settings.enabled):
@@ -48,11 +51,9 @@ class MetricsLog:
         if self.wandb_run:
             self.wandb_run.log(dict(record))
 
-    def bytes_on_disk(self) -> int:
-        if not self.file:
-            return 0
-        os.fsync(self.file.fileno())
-        return os.fstat(self.file.fileno()).st_size
+    def sync(self) -> None:
+        if self.file:
+            os.fsync(self.file.fileno())
 
     def __enter__(self) -> Self:
         return self
@@ -62,6 +63,14 @@ class MetricsLog:
             self.file.close()
         if self.wandb_run:
             self.wandb_run.finish(exit_code=int(error_type is not None))
+
+
+def _step_of(line: bytes) -> float:
+    """Infinite for a line that a crash or a copy has cut short."""
+    try:
+        return float(json.loads(line)["step"])
+    except (ValueError, KeyError, TypeError):
+        return math.inf
 
 
 def as_json(figures: Mapping[str, float]) -> dict[str, float | None]:

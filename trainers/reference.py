@@ -5,24 +5,28 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 
-from halotune.console import Progress
+from halotune.console import Progress, say
 from halotune.dataloaders.dataset import Dataset
 from halotune.dataloaders.tokens import Indices
 from halotune.drafts import replacing
 from halotune.models.scorer import logps_of
+from halotune.run_folder import RunFolder
 from halotune.trainers.memory import OutOfMemoryRetry
 from halotune.trainers.passes import Passes, Work, ranges
 from halotune.trainers.state import State
 from halotune.trainers.world import World
 
 SECONDS_BETWEEN_SAVES = 30
+TOKENS = "tokens.json"
 
 Values = NDArray[np.float32]
 
@@ -32,19 +36,22 @@ class ReferenceTable:
 
     Only the first epoch's entries hold matched rows; later epochs look theirs up there. `values.f32` has the entries
     end to end, and `ends.i64` says where each ends, and is written only once they are on disk.
+    `tokens.json` has digests of the tokens that were scored, since a run's identity holds only their text.
     """
 
     def __init__(self, data: Dataset, folder: Path, world: World, n_steps: int, is_policy: bool) -> None:
         """`is_policy`: whether the reference is the starting policy, whose log-ratios at step 1 need no scoring."""
         self.data, self.world, self.n_steps, self.is_policy = data, world, n_steps, is_policy
+        self.folder = RunFolder(folder)
         self.values_path, self.ends_path = folder / "values.f32", folder / "ends.i64"
 
     def fill(self, passes: Passes, retry: OutOfMemoryRetry, should_stop: Callable[[], bool]) -> bool:
         """Goes on from what is saved. Returns whether the table is whole."""
+        if self.world.is_first:
+            self._discard_if_of_other_tokens()
         ends = self.world.gather(self._saved_ends())[0]
         is_exact = passes.backend.policy.scorer.dtype == torch.float32
         path = self.values_path if self.world.is_first else Path(os.devnull)
-        path.parent.mkdir(parents=True, exist_ok=True)
         with (
             path.open("ab") as file,
             Progress("Scoring the reference", self.n_steps + 1, "steps", len(ends)) as progress,
@@ -99,6 +106,24 @@ class ReferenceTable:
         # wherever its rounding would show: in 16 bits, and at step 1, where a reference may equal the policy.
         return [matched + mismatched] if entry == 0 or (is_exact and entry > 1) else [matched, mismatched]
 
+    def _discard_if_of_other_tokens(self) -> None:
+        corpus, plan = self.data.corpus, self.data.plan
+        # The arrays that the rows are cut from, since building every row would take long.
+        digest = xxhash.xxh3_64(seed=corpus.max_length)
+        pieces = (corpus.rows[name] for name in ("prompt", "first_branch", "n_branches"))
+        steps = (rows for step in map(plan.__getitem__, range(self.n_steps)) for rows in (step.rows, step.partners))
+        for array in chain([corpus.tokens, corpus.piece_starts], pieces, steps):
+            digest.update(np.ascontiguousarray(array).data)
+        digests = {"steps": digest.hexdigest()}
+        if self.data.evaluation:  # A resumed run that no longer evaluates can use the table all the same.
+            digests["evaluation"] = digest_of(*self._works(0, is_exact=True))
+        if not digests.items() <= self.folder.read(TOKENS).items():
+            if self.ends_path.exists():
+                say("The stored reference scores may be of other tokens, so they are scored again.")
+                self.ends_path.unlink()
+            self.folder.path.mkdir(parents=True, exist_ok=True)
+            self.folder.write(TOKENS, digests)
+
     def _saved_ends(self) -> list[int]:
         if not (self.ends_path.exists() and self.values_path.exists()):
             return []
@@ -126,10 +151,26 @@ class FollowingReference:
         return self.start.evaluation()
 
     def of_step(self, index: int, rows: Indices, n_mismatched: int) -> Values:
-        values = np.array(self.state.next_reference, np.float32) if index else self.start.of_step(0, rows, n_mismatched)
-        corpus, plan = self.start.data.corpus, self.start.data.plan
-        if index + 1 < len(plan):
-            works = (kind(corpus, plan[index + 1]) for kind in (Work.matched, Work.mismatched))
-            outputs = torch.cat([self.retry(partial(self.passes.score, work)) for work in works])
-            self.state.next_reference = logps_of(outputs).tolist()
+        state = self.state
+        values = np.array(state.next_reference, np.float32) if index else self.start.of_step(0, rows, n_mismatched)
+        works = self._works(index)
+        is_stale = state.next_reference_tokens not in (None, digest_of(*works))
+        if index and (is_stale or len(values) != sum(work.n_scored for work in works)):
+            values = self._score(works)  # The earlier policy is gone, so for this step the present one stands in.
+        if index + 1 < len(self.start.data.plan):
+            works = self._works(index + 1)
+            state.next_reference, state.next_reference_tokens = self._score(works).tolist(), digest_of(*works)
         return values
+
+    def _works(self, index: int) -> list[Work]:
+        corpus, step = self.start.data.corpus, self.start.data.plan[index]
+        return [Work.matched(corpus, step), Work.mismatched(corpus, step)]
+
+    def _score(self, works: list[Work]) -> Values:
+        return logps_of(torch.cat([self.retry(partial(self.passes.score, work)) for work in works])).cpu().numpy()
+
+
+def digest_of(*works: Work) -> str:
+    """Of their tokens, and of which are scored."""
+    sequences = (sequence for work in works for row in work.rows for sequence in row)
+    return xxhash.xxh3_64_hexdigest(b"|".join(sequence.tobytes() for sequence in sequences))

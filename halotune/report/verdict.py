@@ -37,6 +37,8 @@ def _headline(run: RunView) -> tuple[Tone, str]:
 
 
 def _finding(before: dict[str, float], after: dict[str, float]) -> tuple[Tone, str]:
+    if "eval/perplexity" in before and after and "eval/perplexity" not in after:  # JSON has no infinity.
+        return "bad", "the held-out perplexity is no longer finite, which a lower lr prevents"
     if after.get("eval/win_rate_high", 1) < 0.5:
         return "bad", "the model loses to its opponent"
     if "eval/loss" in before and after.get("eval/loss", math.inf) < before["eval/loss"]:
