@@ -19,7 +19,6 @@ dependencies:
       - deepspeed==0.20.4
       - filelock==4.7.0
       - hydra-core==1.3.8
-      - ijson==3.6.0
       - jinja2==3.1.6
       - nltk==3.10.4
       - numpy==2.6.0
@@ -33,6 +32,7 @@ dependencies:
       - rouge-score==0.1.2
       - sacrebleu==2.6.0
       - safetensors==0.8.0
+      - scipy==1.18.1
       - torch==2.16.0
       - tqdm==4.70.2
       - transformers==5.27.1

@@ -67,6 +67,7 @@ def _load(
 ) -> Backend:
     gc.collect()  # A model's hooks refer back to it, so one that was dropped stays in memory until this.
     torch.cuda.empty_cache()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each length, and ours change at every call.
     is_trained = make_optimizer is not None
     policy = prepare_model(
         source,

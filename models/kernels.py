@@ -80,9 +80,7 @@ def flash(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Op
 
     if options.softcap is not None:
         raise NotImplementedError("soft-capping needs the flash-attn package")
-    grouped: dict[str, Any] = {"enable_gqa": True} if _takes_grouped_heads(varlen.varlen_attn) else {}
-    if not grouped:
-        key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
+    grouped: dict[str, Any] = {"enable_gqa": True} if _asks_about_grouped_heads(varlen.varlen_attn) else {}
     return varlen.varlen_attn(query, key, value, *layout.boundaries, scale=options.scale, window_size=window, **grouped)  # type: ignore[return-value]
 
 
@@ -90,7 +88,7 @@ def flex(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Opt
     from torch.nn.attention.flex_attention import AuxRequest
 
     # A Python float would become a symbol under dynamic shapes, which the kernel's template cannot take.
-    softcap = options.softcap and torch.full((), options.softcap, device=query.device)
+    softcap = torch.full((), options.softcap or 0.0, device=query.device)
     result = _flex_attention(query.is_cuda)(
         *(states[None].contiguous() for states in (query, key, value)),
         score_mod=(lambda score, *_: softcap * torch.tanh(score / softcap)) if options.softcap else None,
@@ -107,6 +105,11 @@ def flex(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Opt
 
 
 KERNELS: dict[str, Kernel] = {"sdpa": sdpa, "flash": flash, "flex": flex}
+
+
+@cache
+def is_ampere_or_later(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _by_chain(attend: Kernel, query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options) -> Tensor:
@@ -206,6 +209,6 @@ def _flex_attention(compiled: bool) -> Callable[..., Any]:
 
 
 @cache
-def _takes_grouped_heads(function: Callable[..., Any]) -> bool:
-    """torch 2.11's does not."""
+def _asks_about_grouped_heads(function: Callable[..., Any]) -> bool:
+    """torch 2.11's takes them without being told."""
     return "enable_gqa" in inspect.signature(function).parameters

@@ -1,6 +1,6 @@
-"""A block's operations with their gradients written out, so that each makes fewer passes and keeps less."""
+"""A block's elementwise operations with their gradients written out, to make fewer passes and keep less."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,20 +24,20 @@ def rotated(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    """activation(gate) * up. A `linear` that takes the result makes it again for its gradient, and does not keep it."""
+    """activation(gate) * up. A product that takes the result makes it again for its gradient, and does not keep it."""
     product = _Gated.apply(gate, up, activation)
     product.made_from = (gate, up, activation)
     return product
 
 
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, adds_in_place: Callable[[], bool]) -> Tensor:
-    """With `adds_in_place`, a weight's gradient is added straight to the one that it has, and no hook sees it."""
-    if not (weight.requires_grad and torch.is_grad_enabled()):
-        return functional.linear(inputs, weight, bias)
-    made_from, dtype = getattr(inputs, "made_from", None), working_dtype(inputs)
-    outputs = _Product.apply(inputs.flatten(0, -2).to(dtype), weight, made_from, adds_in_place)
-    outputs = outputs if bias is None else outputs.add_(bias.to(dtype))
-    return outputs if inputs.ndim == 2 else outputs.unflatten(0, inputs.shape[:-1])
+def to_keep(ctx: Any, inputs: Tensor, made_from: Any) -> Sequence[Tensor]:
+    """What a product saves of its inputs. Those that `gated` made are saved as its own, which cost nothing more."""
+    ctx.activation = made_from and made_from[2]
+    return made_from[:2] if made_from else [inputs]
+
+
+def inputs_from(ctx: Any, kept: Sequence[Tensor]) -> Tensor:
+    return _gate(*kept, ctx.activation) if ctx.activation else kept[0]
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -112,26 +112,3 @@ def _gate(gate: Tensor, up: Tensor, activation: str) -> Tensor:
 def _gate_backward(gradient: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     slope = aten.silu_backward(up, gate) if activation == "silu" else aten.gelu_backward(up, gate, approximate="tanh")
     return slope.mul_(gradient), _gate.plain(gate, gradient, activation)
-
-
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, made_from: Any, adds_in_place: Callable[[], bool]) -> Tensor:
-        cast = weight.to(inputs.dtype)
-        ctx.save_for_backward(cast, *made_from[:2] if made_from else [inputs])
-        ctx.weight, ctx.activation, ctx.adds_in_place = weight, made_from and made_from[2], adds_in_place
-        return inputs @ cast.T
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        cast, *kept = ctx.saved_tensors
-        inputs = _gate(*kept, ctx.activation).to(cast.dtype) if ctx.activation else kept[0]
-        of_inputs = gradient @ cast if ctx.needs_input_grad[0] else None
-        so_far = ctx.weight.grad if ctx.adds_in_place() else None
-        if so_far is None:
-            return of_inputs, gradient.T @ inputs, None, None
-        if so_far.dtype == gradient.dtype:
-            so_far.addmm_(gradient.T, inputs)
-        else:
-            so_far.add_(gradient.T @ inputs)
-        return of_inputs, None, None, None

@@ -71,7 +71,7 @@ def sample_rows(vocabulary: int) -> list[Row]:
 
 def _candidates(scorer: Scorer, choice: str) -> Iterator[Path]:
     if choice == "auto":
-        if scorer.device.type == "cuda" and scorer.dtype != torch.float32:
+        if kernels.is_ampere_or_later(scorer.device) and scorer.dtype != torch.float32:
             yield from (Path("flash"), Path("flex"))
         yield Path("sdpa")
     elif choice != "padded":

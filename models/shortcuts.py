@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from halotune.models import operations
 from halotune.models.compiling import agree
+from halotune.models.products import Products
+from halotune.models.quantization import dequantized, quantized_layers
 
 Forward = Callable[..., Any]
 
@@ -23,8 +25,7 @@ class Shortcuts:
     def __init__(self, blocks: Sequence[nn.Module]) -> None:
         """Once for a model, and before any sharding."""
         self.enabled = True
-        self.adds_in_place = False
-        """A back end that needs no hook on gradients sets this."""
+        self.products = Products()
         self.read_positions: Tensor | None = None
         """The only flat positions at which the last block's output is read, if they are known."""
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
@@ -32,13 +33,18 @@ class Shortcuts:
             for block in blocks:
                 for module in block.modules():
                     is_last = block is blocks[-1] and module in block.children()
-                    if fast := self._linear(module) or _lora(module) or _norm(module) or self._mlp(module, is_last):
+                    if (
+                        fast := self._linear(module)
+                        or self._lora(module)
+                        or _norm(module)
+                        or self._mlp(module, is_last)
+                    ):
                         module.forward = partial(self._either, fast, module.forward)
                     elif home := _home_of_usual_rotation(module):
                         module.forward = partial(self._with_our_rotation, home, module.forward)
 
     def linear(self, layer: nn.Linear, inputs: Tensor) -> Tensor:
-        return operations.linear(inputs, layer.weight, layer.bias, lambda: self.adds_in_place)
+        return self.products.linear(inputs, layer.weight, layer.bias)
 
     def _either(self, fast: Forward, own: Forward, *args: Any, **kwargs: Any) -> Any:
         return fast(*args) if self.enabled and len(args) == 1 and not kwargs else own(*args, **kwargs)
@@ -54,6 +60,18 @@ class Shortcuts:
 
     def _linear(self, module: nn.Module) -> Forward | None:
         return partial(self.linear, module) if type(module) is nn.Linear and module.weight.requires_grad else None
+
+    def _lora(self, module: Any) -> Forward | None:
+        if not _is_plain_lora(module):
+            return None
+        base = module.base_layer
+        frozen = partial(dequantized, base) if quantized_layers(base) else lambda: base.weight
+
+        def adapted(states: Tensor) -> Tensor:
+            a, b = module.lora_A.default.weight, module.lora_B.default.weight
+            return self.products.lora(states, frozen, base.bias, a, b, module.scaling["default"])
+
+        return adapted
 
     def _mlp(self, module: nn.Module, is_last: bool) -> Forward | None:
         if not all(name in module._modules for name in _PROJECTIONS):
@@ -99,24 +117,16 @@ def _norm(module: Any) -> Forward | None:
     return next((partial(norm, module, is_offset) for is_offset in forms), None)
 
 
-def _lora(module: Any) -> Forward | None:
-    """Plain LoRA adds its product to the base's in place, where peft makes three more tensors of that size."""
-    is_linear = type(module).__module__.startswith("peft.tuners.lora") and type(module).__name__.startswith("Linear")
-    if (
-        not is_linear
-        or module.lora_variant
-        or list(module.lora_B) != ["default"]
-        or module.lora_B.default.bias is not None
-    ):
-        return None
-
-    def adapted(states: Tensor) -> Tensor:
-        flat = states.flatten(0, -2)
-        outputs, low = module.base_layer(flat), module.lora_A.default(flat) * module.scaling["default"]
-        outputs.addmm_(low.to(outputs.dtype), module.lora_B.default.weight.T.to(outputs.dtype))
-        return outputs.unflatten(0, states.shape[:-1])
-
-    return adapted if isinstance(module.base_layer, nn.Linear) else None
+def _is_plain_lora(module: Any) -> bool:
+    if not (type(module).__module__.startswith("peft.tuners.lora") and type(module).__name__.startswith("Linear")):
+        return False
+    base = module.base_layer
+    return (
+        (type(base) is nn.Linear or (isinstance(base, nn.Linear) and bool(quantized_layers(base))))
+        and not (base.weight.requires_grad or module.lora_variant)
+        and list(module.lora_B) == ["default"]
+        and module.lora_B.default.bias is None
+    )
 
 
 def _home_of_usual_rotation(module: nn.Module) -> ModuleType | None:

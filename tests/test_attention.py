@@ -104,7 +104,6 @@ def test_the_inputs_to_the_variable_length_kernels(monkeypatch, library, window)
         return variable_length(*inputs, softmax_scale, window_size)
 
     def older(*inputs, scale, window_size):
-        assert inputs[0].shape[1] == inputs[1].shape[1]
         return variable_length(*inputs, scale, window_size)
 
     def newer(*inputs, scale, window_size, enable_gqa=False):

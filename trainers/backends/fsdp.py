@@ -1,6 +1,5 @@
 """torch's FSDP2: weights, gradients and optimizer state are all sharded."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,7 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from halotune.models.prepare import settle
-from halotune.trainers.backends.single import Backend, squared_norm
+from halotune.trainers.backends.single import Backend
 
 
 class FSDP(Backend):
@@ -68,5 +67,5 @@ class FSDP(Backend):
         share = distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)
         return share.to(weight.device, copy=True)
 
-    def _norm(self, gradients: list[Tensor]) -> float:
-        return math.sqrt(self.world.sum(squared_norm(gradients, self.world.device)).item() / self.n_replicas)
+    def _squared_norm(self, gradients: list[Tensor]) -> Tensor:
+        return self.world.sum(super()._squared_norm(gradients)) / self.n_replicas

@@ -33,6 +33,7 @@ class Backend:
         """Without an optimizer, the model is only scored."""
         self.policy, self.world, self.placement = policy, world, placement
         self.n_shards = 1
+        self.products = policy.scorer.shortcuts.products
         policy.scorer.device = world.device
         self.module = self._place()
         self.weights = policy.trainable()
@@ -41,6 +42,7 @@ class Backend:
 
     def _place(self) -> nn.Module:
         settle(self.policy.scorer, self.world.device, self.policy.scorer.dtype)
+        self.products.keeps_casts = True  # Only here, where every weight is whole and changes through this class.
         return self.policy.scorer
 
     def _make_optimizer(self, make: MakeOptimizer) -> torch.optim.Optimizer:
@@ -48,6 +50,7 @@ class Backend:
 
     def start_training(self, reaches_every_weight: bool) -> None:
         """Called once, with what the first backward pass showed."""
+        self.products.adds_in_place = self.name == "single"  # The others learn of each gradient through a hook.
 
     def score(self, batch: Batch) -> Tensor:
         return self.module(batch)
@@ -59,12 +62,11 @@ class Backend:
 
     def microbatch(self, is_last: bool) -> AbstractContextManager[Any]:
         """Encloses one training micro-batch's forward and backward pass."""
-        if self.name == "single":  # The others learn of each gradient through a hook.
-            scorer = self.policy.scorer
-            scorer.shortcuts.adds_in_place = True
-            table = scorer.base.get_input_embeddings()
-            if type(table) is nn.Embedding and self.world.device.type == "cpu":
-                table.sparse = table.weight.grad is not None  # It saves filling a whole table, to add a few rows.
+        base = self.policy.scorer.base
+        table, head = base.get_input_embeddings(), base.get_output_embeddings()
+        if self.products.adds_in_place and type(table) is nn.Embedding:
+            # Where there will be a gradient to add a few rows to, this saves filling a whole table.
+            table.sparse = table.weight.grad is not None or (type(head) is nn.Linear and head.weight is table.weight)
         return nullcontext()
 
     def backward(self, loss: Tensor) -> None:
@@ -74,15 +76,21 @@ class Backend:
     def update(self, lr: float, max_norm: float | None, loss_scale: float) -> float:
         """Unscales, clips, applies and clears the gradients. Returns their norm; unless it is finite, nothing moves."""
         gradients = [self.local(weight.grad) for weight in self.weights.values() if weight.grad is not None]
-        norm = self._norm(gradients) / loss_scale
-        if math.isfinite(norm):
-            factor = min(1.0, (max_norm or math.inf) / (norm + 1e-6)) / loss_scale
-            if gradients and factor != 1:
+        norm = self._squared_norm(gradients).sqrt() / loss_scale
+        divisor = (((norm + 1e-6) / (max_norm or math.inf)).clamp(min=1) * loss_scale).float()
+        read_norm = _on_its_way_to_the_host(norm)
+        self.products.drop_casts()
+        self._set_lr(lr)
+        if self.optimizer.defaults.get("fused") and not self.placement.cpu_offload:
+            # It divides and skips by itself, as for torch's GradScaler, so it is queued before the norm is known.
+            vars(self.optimizer).update(grad_scale=divisor, found_inf=(~norm.isfinite()).float())
+            self.optimizer.step()
+        elif math.isfinite(read_norm()):
+            if gradients and (factor := 1 / divisor.item()) != 1:
                 torch._foreach_mul_(gradients, factor)
-            self._set_lr(lr)
             self.optimizer.step()
         self.discard_gradients()
-        return norm
+        return read_norm()
 
     def discard_gradients(self) -> None:
         self.optimizer.zero_grad()
@@ -110,6 +118,7 @@ class Backend:
 
     def assign(self, weight: nn.Parameter, whole: Tensor) -> None:
         weight.detach().copy_(whole)
+        self.products.drop_casts()
 
     def optimizer_state(self, weight: nn.Parameter) -> Iterator[tuple[str, Any]]:
         """As one process would hold it."""
@@ -136,16 +145,30 @@ class Backend:
     def release_optimizer(self) -> None:
         """Frees its memory once the last step is done."""
         self.optimizer.state.clear()
+        self.products.drop_casts()
 
     def _like(self, weight: nn.Parameter, whole: Tensor, stays_on_host: bool) -> Tensor:
         return whole.to("cpu" if stays_on_host else weight.device, copy=True)
 
-    def _norm(self, gradients: list[Tensor]) -> float:
-        return math.sqrt(squared_norm(gradients, self.world.device).item())
+    def _squared_norm(self, gradients: list[Tensor]) -> Tensor:
+        return squared_norm(gradients, self.world.device)
 
     def _set_lr(self, lr: float) -> None:
         for group in self.optimizer.param_groups:
             group["lr"] = lr
+
+
+def _on_its_way_to_the_host(scalar: Tensor) -> Callable[[], float]:
+    """What it returns waits for this value and all before it, but not for work that is queued afterwards."""
+    if not scalar.is_cuda:
+        return scalar.item
+    copy, has_arrived = scalar.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+
+    def read() -> float:
+        has_arrived.synchronize()
+        return copy.item()
+
+    return read
 
 
 def squared_norm(tensors: list[Tensor], device: torch.device) -> Tensor:
