@@ -8,7 +8,7 @@ import torch
 from halotune.console import Progress
 from halotune.dataloaders.corpus import Corpus
 from halotune.dataloaders.plan import Step
-from halotune.errors import UsageError
+from halotune.errors import TrainingError, UsageError
 from halotune.settings import Settings
 from halotune.trainers.objective import Figures, Objective, kl_estimate
 from halotune.trainers.passes import Passes, Work
@@ -19,6 +19,10 @@ _LOWER_IS_BETTER = ("loss", "perplexity", "kl", "kl_raw", "rejected")
 HEADLINE = [
     f"eval/{name}" for name in ("loss", "accuracy", "rewards/margin", "perplexity", "win_rate", "bleu", "rougeL")
 ]
+
+
+class MissingFigure(TrainingError):
+    """The figure that steers the training could not be taken. Going on without it would change the result."""
 
 
 class Evaluation:

@@ -3,11 +3,14 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from halotune.console import say
+from halotune.errors import first_line
 from halotune.labelers.labeler import Labeler, Sample, ShouldStop, Verdicts, through_journal
 from halotune.replies.journal import Journal
-from halotune.replies.server import Server
+from halotune.replies.server import GREETING, Server, Unanswered
 from halotune.settings import JudgeSettings
 
 _QUESTION = """{task}
@@ -37,6 +40,13 @@ class Judge(Labeler):
 
     def identity(self) -> Any:
         return self.settings.model, self.settings.criteria, self.settings.options
+
+    def check(self) -> None:
+        server = Server(replace(self.settings, retries=0), self.server.optional)
+        try:
+            list(server.answers([(0, _request(GREETING))], bool))
+        except Unanswered as error:  # It may be back when it is needed.
+            say(first_line(error))
 
     def verdicts(self, samples: Mapping[str, Sample], should_stop: ShouldStop) -> Verdicts:
         material = ((key, _conversation(sample) | {"reply": sample.text}) for key, sample in samples.items())
@@ -68,11 +78,15 @@ class Judge(Labeler):
         def request(content: dict[str, Any]) -> dict[str, Any]:
             text = _CONTROL_TOKEN.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(content, ensure_ascii=False))
             question = _QUESTION.format(criteria=self.settings.criteria, material=text, **wording)
-            return {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 1024}
+            return _request([{"role": "user", "content": question}])
 
         for key, answer in self.server.answers(((key, request(content)) for key, content in material), should_stop):
             said = answer.refusal or "[cut off: raise judge.options.max_tokens] " * answer.cut_off + answer.text
             yield {"id": key, "score": None if answer.cut_off else read(answer.text), "said": said}
+
+
+def _request(messages: list[dict[str, str]]) -> dict[str, Any]:
+    return {"messages": messages, "temperature": 0, "max_tokens": 1024}
 
 
 def read_rating(answer: str) -> float | None:

@@ -37,6 +37,9 @@ class Labeler:
         """Whatever decides its verdicts."""
         raise NotImplementedError
 
+    def check(self) -> None:
+        """Raises now for a mistake that would otherwise show only after some training."""
+
     def verdicts(self, samples: Mapping[str, Sample], should_stop: ShouldStop) -> Verdicts:
         raise NotImplementedError
 

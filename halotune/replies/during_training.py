@@ -1,13 +1,18 @@
 """A training run's replies: before it starts, at each evaluation that measures them, and when it ends."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
+from halotune.console import say
+from halotune.errors import HalotuneError, first_line
 from halotune.identity import digest
 from halotune.labelers.labeler import Sample
 from halotune.replies.held_out import HeldOutReplies, side_by_side
 from halotune.replies.planning import n_shown
+from halotune.replies.server import Unanswered
 from halotune.run_folder import REPLIES_SHOWN, RunFolder
 from halotune.trainers.backends.single import Backend
+from halotune.trainers.evaluation import MissingFigure
 from halotune.trainers.objective import Figures
 
 
@@ -23,20 +28,45 @@ class RunReplies:
 
     def before_training(self, should_stop: Callable[[], bool]) -> None:
         if self.replies:
+            if self.replies.labeler and self.backend.world.is_first:
+                self.replies.labeler.check()
             self.replies.hear_rival(self.backend.world, self.folder, should_stop)
             self.before = self._at(self.replies, 0)
             self.replies.opponents = self.replies.opponents or self.before
 
     def measure(self, step: int) -> Figures:
+        """A labeler that fails costs this evaluation its win rate, and must not cost the training."""
         if not (self.replies and self.replies.names):
             return {}
-        return self.replies.figures(self._at(self.replies, step), self.backend.world, self.folder)
+        ours, world, settings = self._at(self.replies, step), self.backend.world, self.replies.sampler.settings
+        figures, trouble = world.gather(self._try(self.replies, ours, step) if world.is_first else None)[0]
+        if (
+            trouble
+            and step
+            and settings.follows_evaluation
+            and settings.eval_metric in {*self.replies.names} - {*figures}
+        ):
+            raise MissingFigure(f"Training follows {settings.eval_metric}, which step {step} lacks: {trouble}")
+        if trouble:
+            say(f"There is no win rate at step {step}: {trouble}\nThe run goes on, and mode=eval can take it later.")
+        return figures
 
     def after_training(self, step: int) -> None:
         if self.replies and self.before:
             columns = {"Before": self.before, "After": self._at(self.replies, step)}
             if self.backend.world.is_first:
                 self.run.write(REPLIES_SHOWN, side_by_side(columns, n_shown(self.replies.sampler.settings)))
+
+    def _try(self, replies: HeldOutReplies, ours: list[Sample], step: int) -> tuple[Figures, str | None]:
+        """The figures, and why any are missing."""
+        alone = self.backend.world.alone()
+        try:
+            return replies.figures(ours, alone, self.folder), None
+        except Exception as error:
+            if not step and not isinstance(error, Unanswered):  # A mistake, and no training is lost yet.
+                raise
+            trouble = f"{type(error).__name__}: " * (not isinstance(error, HalotuneError)) + first_line(error)
+        return replace(replies, labeler=None).figures(ours, alone, self.folder), trouble
 
     def _at(self, replies: HeldOutReplies, step: int) -> list[Sample]:
         return replies.generate(self.backend, self.folder / f"step-{step}.jsonl")
