@@ -25,6 +25,7 @@ FIELDS = {
     "first_score": ("score_chosen", "reward_a"),
     "second_score": ("score_rejected", "reward_b"),
     "tools": ("tools", "functions", "toolconfig"),
+    "group": (),
     "cut_off": ("cut_off",),
     "chosen_cut_off": ("chosen_cut_off",),
     "rejected_cut_off": ("rejected_cut_off",),

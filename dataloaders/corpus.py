@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from halotune.dataloaders.conversations import LINK
 from halotune.dataloaders.tokens import Indices, Row, Tokens
 
 ROW = np.dtype(
@@ -29,7 +30,12 @@ ROW = np.dtype(
         ("advantage", np.float32),  # It depends on the split, so it is filled in later, on a copy.
     ]
 )
-ARRAYS: dict[str, np.dtype] = {"tokens": np.dtype(np.int32), "piece_starts": np.dtype(np.int64), "rows": ROW}
+ARRAYS: dict[str, np.dtype] = {
+    "tokens": np.dtype(np.int32),
+    "piece_starts": np.dtype(np.int64),
+    "rows": ROW,
+    "links": LINK,
+}
 FACTS = "facts.json"
 
 
@@ -38,6 +44,7 @@ class Corpus:
     tokens: Tokens
     piece_starts: Indices
     rows: NDArray
+    links: NDArray
     dropped: dict[str, dict[str, int]]
     digest: str
     """Of the examples as read, whatever file or format they came from."""
@@ -51,9 +58,7 @@ class Corpus:
             is_empty = not (folder / name).stat().st_size
             return np.zeros(0, ARRAYS[name]) if is_empty else np.asarray(np.memmap(folder / name, ARRAYS[name], "r"))
 
-        return Corpus(
-            mapped("tokens"), mapped("piece_starts"), mapped("rows"), **json.loads((folder / FACTS).read_text())
-        )
+        return Corpus(**{name: mapped(name) for name in ARRAYS} | json.loads((folder / FACTS).read_text()))
 
     def row(self, index: int, reply_of: int | None = None) -> Row:
         """Row `index`, or its prompt followed by the reply of row `reply_of`."""

@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 
 from halotune.dataloaders.advantages import with_advantages
 from halotune.dataloaders.cache import cached_corpus
+from halotune.dataloaders.conversations import History
 from halotune.dataloaders.corpus import Corpus
 from halotune.dataloaders.encoding import Encoder
 from halotune.dataloaders.plan import Plan, Step
 from halotune.dataloaders.report import count_side
-from halotune.dataloaders.sources import Split, say_how_read
-from halotune.dataloaders.splits import Keys, held_out, nothing_held_out, thinned
+from halotune.dataloaders.sources import Side, Split, say_how_read
+from halotune.dataloaders.splits import Sides, nothing_held_out, split_rows, thinned
 from halotune.dataloaders.tokens import Indices
 from halotune.dataloaders.truncation import Limits
 from halotune.dataloaders.writer import Needs, write_corpus
@@ -29,37 +30,37 @@ class Dataset:
     evaluation: Step | None
     report: dict[str, dict[str, Any]]
     unused_columns: list[str]
-    training_prompts: Keys
+    sides: Sides
 
 
-def prepare_dataset(
-    settings: Settings,
-    splits: list[Split],
-    encoder: Encoder,
-    limits: Limits,
-    model_limit: int | None,
-    trained: Keys | None = None,
-) -> Dataset:
+def load_corpus(settings: Settings, splits: list[Split], encoder: Encoder, limits: Limits) -> Corpus:
     needs = Needs(settings.loss.feedback, settings.loss.head == "reward")
     say_how_read(splits)
     tables = [(split.table.fingerprint(), split.side, split.is_only_dataset) for split in splits]
     ingredients = (tables, settings.columns, settings.labels, encoder.fingerprint(), limits, needs)
-    write = partial(write_corpus, splits=splits, encoder=encoder, limits=limits, needs=needs)
-    corpus = cached_corpus(ingredients, write)
-    rows = corpus.rows
-    is_test = held_out(rows, settings.test_fraction, settings.split_seed, trained)
-    training_prompts = np.unique(rows["prompt_key"][~is_test]) if trained is None else trained
-    examples, dropped = _select(settings, corpus, is_test)
-    report = {
-        "train": count_side(rows, examples["train"], rows["prompt_key"][examples["test"]], dropped["train"]),
-        "test": count_side(rows, examples["test"], training_prompts, dropped["test"]),
-    }
+    return cached_corpus(ingredients, partial(write_corpus, splits=splits, encoder=encoder, limits=limits, needs=needs))
+
+
+def prepare_dataset(
+    settings: Settings,
+    corpus: Corpus,
+    limits: Limits,
+    model_limit: int | None,
+    history: History | None,
+    by_prompt: bool = False,
+) -> Dataset:
+    rows, sides = corpus.rows, split_rows(corpus.rows, corpus.links, settings, history, by_prompt)
+    examples, dropped = _select(settings, corpus, sides.is_test)
+    report = {side: count_side(rows, examples[side], sides.shared_prompts, dropped[side]) for side in examples}
     used = "train" if settings.is_for_training else "test"
     if not len(examples["train"]) and settings.is_for_training:
         reasons = ", ".join(f"{count} for {reason}" for reason, count in report["train"]["dropped"].items())
-        raise UsageError(f"datasets: nothing is left to train on. Every row was dropped: {reasons}.")
+        cause = f"Every row was dropped: {reasons}."
+        if sides.is_test.all() and (rows["side"] == Side.EITHER).any():
+            cause = "Every row was held out by an earlier run, or is in the test data. test_fraction=0 trains on them."
+        raise UsageError(f"datasets: nothing is left to train on. {cause}")
     if not len(examples[used]):
-        raise nothing_held_out(trained)
+        raise nothing_held_out(history)
     _check_truncation(rows, examples[used].ravel(), settings.max_truncated, limits.max_length, model_limit)
 
     if settings.loss.feedback == "scores":
@@ -91,7 +92,7 @@ def prepare_dataset(
         )
     evaluation = plan("test", n_evaluated).as_one_step() if n_evaluated else None
     n_trained = settings.n_examples or settings.n_epochs * len(examples["train"])
-    return Dataset(corpus, plan("train", n_trained), evaluation, report, corpus.unused_columns, training_prompts)
+    return Dataset(corpus, plan("train", n_trained), evaluation, report, corpus.unused_columns, sides)
 
 
 def _select(

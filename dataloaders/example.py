@@ -52,6 +52,8 @@ class Example:
     prompt: Turns
     replies: tuple[Reply, ...]
     tools: list[dict[str, Any]] | None = None
+    group: str | None = None
+    """Its value of `columns.group`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +90,7 @@ def pair(prompt: Turns, chosen: Turns, rejected: Turns, tools: list[dict[str, An
 
 
 def without_replies(example: Example) -> Example:
-    return Example(Kind.PROMPT, example.prompt, (), example.tools)
+    return Example(Kind.PROMPT, example.prompt, (), example.tools, example.group)
 
 
 def canonical(value: object) -> bytes:

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from halotune.dataloaders.conversations import LINK, History, links_of
 from halotune.dataloaders.corpus import ROW
 from halotune.dataloaders.example import BadRow, Dropped, Example, Kind, canonical_texts, without_replies
 from halotune.dataloaders.messages import resembles_messages
 from halotune.dataloaders.sources import Side, Split, say_how_read
-from halotune.dataloaders.splits import Keys, held_out, nothing_held_out
+from halotune.dataloaders.splits import nothing_held_out, split_rows
 from halotune.errors import UsageError
 from halotune.settings import Settings
 
@@ -56,7 +57,7 @@ class Prompt:
 
 
 def examples_in(
-    splits: list[Split], settings: Settings, dropped: Counter[str], trained: Keys | None = None
+    splits: list[Split], settings: Settings, dropped: Counter[str], history: History | None = None
 ) -> Iterator[tuple[str, Example]]:
     """Those of `settings.split`: all but a dataset's own test rows, or just the rows that training holds out."""
     say_how_read(splits)
@@ -65,18 +66,18 @@ def examples_in(
         return
     yield from _examples([split for split in splits if split.side == Side.TEST], dropped)
     if undivided := [split for split in splits if split.side == Side.EITHER]:
-        keys = _held_out_keys(splits, settings, trained)
+        keys = _held_out_keys(splits, settings, history)
         yield from (item for item in _examples(undivided, Counter()) if Prompt.of(*item).key in keys)
 
 
 def read_prompts(
-    splits: list[Split], settings: Settings, limit: int | None, dropped: Counter[str], trained: Keys | None
+    splits: list[Split], settings: Settings, limit: int | None, dropped: Counter[str], history: History | None
 ) -> list[Prompt]:
     """The distinct prompts in file order. Of more than `limit`, the seed picks some, unless shuffle=false."""
-    prompts = _distinct(examples_in(splits, settings, dropped, trained))
+    prompts = _distinct(examples_in(splits, settings, dropped, history))
     if not prompts:
         reasons = ", ".join(f"{count} for {reason}" for reason, count in dropped.items())
-        raise UsageError(f"datasets: every row was dropped: {reasons}.") if dropped else nothing_held_out(trained)
+        raise UsageError(f"datasets: every row was dropped: {reasons}.") if dropped else nothing_held_out(history)
     order = np.random.default_rng(settings.seed).permutation(len(prompts)) if settings.shuffle else range(len(prompts))
     return [prompts[index] for index in np.sort(order[:limit])]
 
@@ -115,16 +116,19 @@ def _examples(splits: list[Split], dropped: Counter[str]) -> Iterator[tuple[str,
                 yield place, item
 
 
-def _held_out_keys(splits: list[Split], settings: Settings, trained: Keys | None) -> set[int]:
+def _held_out_keys(splits: list[Split], settings: Settings, history: History | None) -> set[int]:
     """Splits as training does, which never sees a prompt that has no reply."""
-    columns = ["prompt_key", "side", "kind", "desirable"]
-    entries = (
-        (Prompt.of(place, example).key, split.side, example.kind, all(reply.desirable for reply in example.replies))
-        for split in splits
-        for place, example in _examples([split], Counter())
-    )
-    rows = np.fromiter(entries, [(name, ROW[name]) for name in columns])
+    links: list[tuple[int, int, bool]] = []
+
+    def entries() -> Iterator[tuple[int, Side, Kind, bool]]:
+        for split in splits:
+            for place, example in _examples([split], Counter()):
+                key = Prompt.of(place, example).key
+                links.extend(links_of(example, canonical_texts(without_replies(example))[0], key))
+                yield key, split.side, example.kind, all(reply.desirable for reply in example.replies)
+
+    rows = np.fromiter(entries(), [(name, ROW[name]) for name in ("prompt_key", "side", "kind", "desirable")])
     is_bare = rows["kind"] == Kind.PROMPT
-    rows = rows if is_bare.all() or trained is not None else rows[~is_bare]
-    is_taken = held_out(rows, settings.test_fraction, settings.split_seed, trained) & (rows["side"] == Side.EITHER)
-    return set(rows["prompt_key"][is_taken].tolist())
+    rows = rows if is_bare.all() or (history and not history.lacks_last_run) else rows[~is_bare]
+    is_test = split_rows(rows, np.array(links, LINK), settings, history).is_test
+    return set(rows["prompt_key"][is_test & (rows["side"] == Side.EITHER)].tolist())

@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 from itertools import islice
 
 from halotune.console import printable, say
+from halotune.dataloaders.cells import is_empty
 from halotune.dataloaders.columns import NO_COLUMN, normal
 from halotune.dataloaders.example import BadRow, Dropped, Example, Kind, Record, Records, screened, without_replies
 from halotune.dataloaders.labels import Labels, UnknownLabel
@@ -82,8 +83,10 @@ class Split:
             self.unused_columns.update(dict.fromkeys(unused))
             return unused
 
-        for number, record in self._guarded(rewrite(self.table.records())) if rewrite else self.table.records():
-            place = f"{self.table.name}, row {number}"
+        groups: dict[int, str] = {}  # By row number, which a rewritten row keeps.
+        records = self._noting_groups(groups) if "group" in self.columns else self.table.records()
+        for number, record in self._guarded(rewrite(records)) if rewrite else records:
+            place, group = f"{self.table.name}, row {number}", groups.pop(number, None)
             if isinstance(record, Dropped):
                 yield place, record
                 continue
@@ -98,7 +101,20 @@ class Split:
             except BadRow as problem:
                 raise UsageError(problem.at(place)) from None
             for item in items:
-                yield place, self._screened(item) if isinstance(item, Example) else item
+                if isinstance(item, Example):
+                    item = self._screened(item if group is None else replace(item, group=group))
+                yield place, item
+
+    def _noting_groups(self, groups: dict[int, str]) -> Records:
+        """A row with no value is in no group. 7, 7.0 and "7" are one, since that depends on the file's format."""
+        fields_in = Shapes(self.columns).fields_in
+        for number, record in self.table.records():
+            column = fields_in(tuple(record)).get("group")
+            if column and isinstance(record[column], BadRow):
+                raise UsageError(BadRow(str(record[column]), column).at(f"{self.table.name}, row {number}"))
+            if column and not is_empty(record[column]):
+                groups[number] = str(record[column]).strip().removesuffix(".0")
+            yield number, record
 
     @cached_property
     def _rewrite(self) -> Callable[[Records], Rewritten] | None:

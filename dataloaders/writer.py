@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 
 from halotune.console import Progress
+from halotune.dataloaders.conversations import LINK, links_of
 from halotune.dataloaders.corpus import ARRAYS, FACTS, ROW
 from halotune.dataloaders.encoding import Encoder, RenderedExample
 from halotune.dataloaders.example import BadRow, Dropped, Example, Feedback, Kind, canonical_texts, is_scored
@@ -104,6 +105,7 @@ class _Writer:
         self.digest = xxhash.xxh3_64()
         self.dropped: dict[str, Counter[str]] = {"train": Counter(), "test": Counter()}
         self.waiting: list[_Waiting] = []
+        self.links: list[tuple[int, int, bool]] = []
         self.in_flight: tuple[list[_Waiting], Future[Any]] | None = None
         self.waiting_bytes = self.n_pieces = self.n_tokens = self.highest_token = 0
         files["piece_starts"].write(np.zeros(1, np.int64).tobytes())
@@ -121,6 +123,7 @@ class _Writer:
             self.digest.update(
                 repr((keys, int(side), int(item.kind), [(r.desirable, r.score) for r in item.replies])).encode()
             )
+            self.links += links_of(item, texts[0], keys[0])
             if self.needs.feedback == "demonstrations":
                 item = replace(item, replies=item.replies[:1])
             is_used = item.replies[0].desirable or self.needs.feedback != "demonstrations"
@@ -149,7 +152,8 @@ class _Writer:
             self.in_flight,
             (self.waiting, self.pool.submit(self.encoder.run_tokenizer, rendered)),
         )
-        self.waiting, self.waiting_bytes = [], 0
+        self.files["links"].write(np.array(self.links, LINK).tobytes())
+        self.waiting, self.links, self.waiting_bytes = [], [], 0
         if previous:
             batch, encodings = previous
             self._write(

@@ -9,16 +9,16 @@ from pathlib import Path
 import torch
 
 from halotune.console import say
-from halotune.dataloaders.dataset import Dataset, prepare_dataset
+from halotune.dataloaders.conversations import History
+from halotune.dataloaders.dataset import Dataset, load_corpus, prepare_dataset
 from halotune.dataloaders.example import Example, Kind
 from halotune.dataloaders.prompts import read_prompts
 from halotune.dataloaders.sources import Side, Split, open_splits
-from halotune.dataloaders.splits import Keys
 from halotune.drafts import write_lines
 from halotune.errand import Errand, Summary
 from halotune.errors import UsageError
+from halotune.history import history_of
 from halotune.identity import check_is_start_of, digest, identity_of
-from halotune.inheritance import prompts_trained_on
 from halotune.job import check_model_has_tokens, find_reference
 from halotune.labelers.labeler import Sample
 from halotune.loading import load_for_generating, load_for_scoring, with_backend
@@ -57,20 +57,20 @@ def evaluate(given: Settings, world: World, arguments: Sequence[str] = ()) -> fl
     reference = find_reference(given, source) or _start_of_its_run(source)
     settings = with_backend(prompting.resolved(given, world.device), source, world)
 
-    trained = prompts_trained_on(given.model)
+    history = history_of(given.model)
     say(f"Model: {source.adapter or source.base}")
-    if trained is None and any(split.side == Side.EITHER for split in splits):
+    if (not history or history.lacks_last_run) and any(split.side == Side.EITHER for split in splits):
         say(
             f"test_fraction={settings.test_fraction:g} of the data is held out. test_datasets=[FILE] takes a "
             "whole file."
         )
-    data = None if kind is Kind.PROMPT else _prepare(settings, prompting, trained)
+    data = None if kind is Kind.PROMPT else _prepare(settings, prompting, history)
     if data:
         counts = data.report["train" if data.report["train"]["examples"] else "test"]
         settings = replace(settings, loss=settings.loss.fitted_to(counts["desirable"], counts["undesirable"]))
         prompts = evaluated_prompts(settings, splits, data)
     elif settings.measures_replies:
-        prompts = read_prompts(splits, replace(settings, split="test"), settings.n_eval_examples, Counter(), trained)
+        prompts = read_prompts(splits, replace(settings, split="test"), settings.n_eval_examples, Counter(), history)
     else:
         raise UsageError(f"The data has prompts but no replies, so only a win rate can be measured. Set {LABELERS}.")
     replies = plan_replies(settings, prompting, prompts, world.device)
@@ -164,16 +164,15 @@ def _kind_of(splits: list[Split]) -> Kind:
     return next((kind for kind in kinds if kind is not Kind.PROMPT), Kind.PROMPT)
 
 
-def _prepare(settings: Settings, prompting: Prompting, trained: Keys | None) -> Dataset:
+def _prepare(settings: Settings, prompting: Prompting, history: History | None) -> Dataset:
     source = prompting.source
-    data = prepare_dataset(
-        settings, open_splits(settings), prompting.encoder, prompting.limits, source.max_positions, trained
-    )
-    check_model_has_tokens(source, data)
-    if trained is None:  # Whatever this model was trained on, it may not have been this data's training side.
+    corpus = load_corpus(settings, open_splits(settings), prompting.encoder, prompting.limits)
+    data = prepare_dataset(settings, corpus, prompting.limits, source.max_positions, history)
+    check_model_has_tokens(source, corpus)
+    if not history:  # Whatever this model was trained on, it may not have been this data's training side.
         data.report["test"]["shared_prompts"] = 0
     elif shared := data.report["test"]["shared_prompts"]:
-        say(f"The run trained on {shared:,} of these prompts, so the figures may flatter its model.")
+        say(f"The model trained on {shared:,} of these prompts, or on their conversations, which flatters it.")
     return data
 
 

@@ -5,17 +5,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from halotune.dataloaders.columns import NO_COLUMN, normal
 from halotune.dataloaders.labels import Labels
 from halotune.dataloaders.locations import is_loader, locate
 from halotune.dataloaders.shapes import Shapes
-from halotune.dataloaders.splits import Keys
 from halotune.errors import UsageError, did_you_mean
 from halotune.paths import absolute_dataset
-from halotune.run_folder import PROMPTS, run_that_made
-from halotune.settings import LabelSettings, ModelSettings, is_among
+from halotune.run_folder import run_that_made
+from halotune.settings import LabelSettings, is_among
 
 _SPLIT = ("test_fraction", "shuffle")
 _DATA = ("datasets", "test_datasets")
@@ -45,12 +42,6 @@ def with_runs_settings(composed: dict[str, Any], typed: list[str]) -> dict[str, 
     if composed["test_datasets"] and not composed["datasets"]:
         composed |= {"datasets": composed["test_datasets"], "split": "test"}
     return composed
-
-
-def prompts_trained_on(model: ModelSettings) -> Keys | None:
-    """None unless the model is a run's, and that run recorded them."""
-    run = run_that_made(Path(model.load_from).expanduser()) if model.load_from else None
-    return np.fromfile(run.path / PROMPTS, np.uint64) if run and (run.path / PROMPTS).is_file() else None
 
 
 def _inherit(composed: dict[str, Any], trained: dict[str, Any], typed: list[str]) -> None:

@@ -1,5 +1,6 @@
 """Everything that is settled before any weights load: the model's description, the data, and what `auto` means."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
@@ -7,10 +8,14 @@ from typing import Any
 
 import torch
 
-from halotune.dataloaders.dataset import Dataset, prepare_dataset
+from halotune.dataloaders.conversations import History
+from halotune.dataloaders.corpus import Corpus
+from halotune.dataloaders.dataset import Dataset, load_corpus, prepare_dataset
 from halotune.dataloaders.encoding import Encoder
 from halotune.dataloaders.sources import open_splits
+from halotune.dataloaders.splits import split_rows
 from halotune.errors import UsageError
+from halotune.history import history_of
 from halotune.identity import derived_name, digest, identity_of
 from halotune.models.adapters import describe_ignored_dropout, peft_config
 from halotune.models.export import Exporter
@@ -24,6 +29,8 @@ from halotune.settings import Settings
 from halotune.trainers.evaluation import Evaluation
 from halotune.trainers.optimizers import MakeOptimizer, optimizer_factory
 from halotune.trainers.schedule import peak_lr
+
+_SPLIT = "the held-out rows"
 
 
 @dataclass(frozen=True)
@@ -74,39 +81,53 @@ def _plan(given: Settings, device: torch.device, today: date | None) -> Job:
     _check_adapter(source)
     reference = find_reference(given, source)
 
-    data = prepare_dataset(given, splits, encoder, limits, source.max_positions)
-    check_model_has_tokens(source, data)
-    settings = _resolved(prompting.resolved(given, device), source, data)
-    evaluation = Evaluation(settings, data.corpus, data.evaluation) if data.evaluation else None
-    replies = plan_replies(settings, prompting, evaluated_prompts(settings, splits, data), device)
-    identity = identity_of(settings, source, reference, data.corpus.digest, encoder.template.source)
-    if evaluation:
-        evaluation.check_has(settings.eval_metric, replies.names if replies else [])
-    if replies and settings.follows_evaluation and settings.eval_metric in replies.names:
-        identity |= {"the way that replies are measured": digest(replies.identity)}
+    corpus = load_corpus(given, splits, encoder, limits)
+    check_model_has_tokens(source, corpus)
+    history, exporter = history_of(given.model), make_exporter(given, source, encoder)
 
-    settings = replace(settings, exp_name=settings.exp_name or derived_name(settings, prompting.name, identity))
-    folder = RunFolder(Path(settings.cache_dir).expanduser() / str(settings.exp_name))
-    if day := prompting.other_first_day(folder, settings):
-        return _plan(given, device, day)
+    def job_with(by_prompt: bool) -> Job:
+        data = prepare_dataset(given, corpus, limits, source.max_positions, history, by_prompt)
+        settings = _resolved(prompting.resolved(given, device), source, data)
+        evaluation = Evaluation(settings, data.corpus, data.evaluation) if data.evaluation else None
+        replies = plan_replies(settings, prompting, evaluated_prompts(settings, splits, data), device)
+        identity = identity_of(settings, source, reference, corpus.digest, encoder.template.source)
+        identity |= {_SPLIT: data.sides.digest} if data.sides.digest else {}
+        if evaluation:
+            evaluation.check_has(settings.eval_metric, replies.names if replies else [])
+        if replies and settings.follows_evaluation and settings.eval_metric in replies.names:
+            identity |= {"the way that replies are measured": digest(replies.identity)}
 
-    exporter = make_exporter(settings, source, encoder)
-    notes = list(given.loss.explain(data.report["train"]["desirable"], data.report["train"]["undesirable"]))
-    notes += [f"The critic goes on from {source.critic}."] if source.critic else []
-    return Job(
-        settings,
-        source,
-        reference,
-        data,
-        evaluation,
-        replies,
-        make_optimizer,
-        exporter,
-        identity,
-        folder,
-        prompting.today,
-        notes,
-    )
+        settings = replace(settings, exp_name=settings.exp_name or derived_name(settings, prompting.name, identity))
+        folder = RunFolder(Path(settings.cache_dir).expanduser() / str(settings.exp_name))
+        notes = list(given.loss.explain(data.report["train"]["desirable"], data.report["train"]["undesirable"]))
+        notes += [f"The critic goes on from {source.critic}."] if source.critic else []
+        if history and not evaluation and given.test_fraction and len(history.trained):
+            notes.append(
+                "What an earlier run trained on is never held out. To evaluate, add new rows or test_datasets."
+            )
+        parts = (data, evaluation, replies, make_optimizer, exporter, identity, folder, prompting.today, notes)
+        return Job(settings, source, reference, *parts)
+
+    job = None
+    if _may_have_begun_by_prompt(given, corpus, history):
+        with suppress(UsageError):  # Then no run began so.
+            job = job_with(by_prompt=True)
+    if not job or job.folder.record().get("identity") != job.identity:
+        job = job_with(by_prompt=False)
+    day = prompting.other_first_day(job.folder, job.settings)
+    return _plan(given, device, day) if day else job
+
+
+def _may_have_begun_by_prompt(given: Settings, corpus: Corpus, history: History | None) -> bool:
+    """A run by a release up to 0.2.0 keeps its split, on which its name depends too."""
+    root = Path(given.cache_dir).expanduser()
+    folders = [root / given.exp_name] if given.exp_name else root.glob(f"{given.loss.name}-*")
+    for folder in () if given.overwrite or "group" in given.columns else folders:
+        with suppress(UsageError):  # Another run's damage is no concern of this one.
+            identity = RunFolder(folder).record().get("identity", {})
+            if identity.get("the data") == corpus.digest and _SPLIT not in identity:
+                return split_rows(corpus.rows, corpus.links, given, history).digest is not None
+    return False
 
 
 def make_exporter(settings: Settings, source: ModelSource, encoder: Encoder) -> Exporter:
@@ -127,8 +148,8 @@ def _check_adapter(source: ModelSource) -> None:
         describe_ignored_dropout(source.settings.peft)
 
 
-def check_model_has_tokens(source: ModelSource, data: Dataset) -> None:
-    highest = data.corpus.highest_token
+def check_model_has_tokens(source: ModelSource, corpus: Corpus) -> None:
+    highest = corpus.highest_token
     if highest >= source.n_token_rows:
         raise UsageError(
             f"The data holds the token {source.tokenizer.convert_ids_to_tokens(highest)} (id {highest}), but the model "

@@ -9,8 +9,9 @@ from dataclasses import replace
 import torch
 
 from halotune.console import say
-from halotune.drafts import replacing, write_text
+from halotune.drafts import write_text
 from halotune.errors import HalotuneError, TrainingError, UsageError, first_line
+from halotune.history import write_history
 from halotune.identity import as_dict, digest, inputs_of
 from halotune.job import Job, plan_job
 from halotune.loading import load_for_scoring, load_for_training, with_backend
@@ -18,7 +19,7 @@ from halotune.models.devices import is_out_of_memory, return_freed_memory
 from halotune.models.export import Saved
 from halotune.replies.during_training import RunReplies
 from halotune.report.page import write_report
-from halotune.run_folder import ENDING, PROMPTS, REPORT, TEMPLATE, RunFolder
+from halotune.run_folder import ENDING, REPORT, TEMPLATE, RunFolder
 from halotune.saving import push, write_final
 from halotune.settings import Settings
 from halotune.summary import announce, conclude
@@ -107,8 +108,7 @@ def _train(job: Job, world: World, arguments: Sequence[str]) -> None:
         folder.write("config.yaml", as_dict(settings))
         write_text(folder.path / TEMPLATE, job.exporter.template)
         folder.write("data_report.json", job.data.report)
-        with replacing(folder.path / PROMPTS) as draft:
-            job.data.training_prompts.tofile(draft)
+        write_history(folder, job.data.sides.history)
     world.wait()
     if not folder.record():
         raise UsageError(f"{folder.path} is not on a file system that every node shares. Set cache_dir to one that is.")

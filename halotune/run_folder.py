@@ -19,14 +19,14 @@ from halotune.model_files import MODEL_PARTS, ModelFiles, in_the_way
 FORMAT_VERSION = 1
 TEMPLATE = "used_template.jinja"
 
-PROMPTS = "training_prompts.u64"
+HISTORY = {"trained": "training_prompts.u64", "contexts": "training_contexts.u64", "held_out": "held_out_prompts.u64"}
 REPORT, REPLIES_SHOWN, ENDING = "report.html", "shown_replies.json", "ending.txt"
 DATA_REPORT = "data_report.json"
 
 # The files that each mode writes besides run.json, config.yaml and summary.json.
 _EVALUATION = (REPLIES_SHOWN, "metrics.jsonl", DATA_REPORT, REPORT)
 _RESULTS = {
-    "train": (ENDING, PROMPTS, *_EVALUATION),
+    "train": (ENDING, *HISTORY.values(), *_EVALUATION),
     "eval": _EVALUATION,
     "sample": ("samples.jsonl", "alpaca_eval.json"),
     "label": ("verdicts.jsonl", "scored.jsonl", "feedback.jsonl"),

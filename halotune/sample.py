@@ -14,8 +14,8 @@ from halotune.dataloaders.sources import open_splits
 from halotune.drafts import write_lines, write_text
 from halotune.errand import Errand, Summary
 from halotune.errors import UsageError
+from halotune.history import history_of
 from halotune.identity import digest, sampling_identity
-from halotune.inheritance import prompts_trained_on
 from halotune.loading import load_for_generating, with_backend
 from halotune.prompting import Prompting
 from halotune.replies.journal import Journal
@@ -34,8 +34,8 @@ Fill = Callable[[Path, Callable[[], bool]], Journal | None]
 def sample(settings: Settings, world: World, arguments: Sequence[str] = ()) -> None:
     """Every process must enter."""
     dropped: Counter[str] = Counter()
-    splits, trained = open_splits(settings, bare_prompts=True), prompts_trained_on(settings.model)
-    prompts = read_prompts(splits, settings, settings.n_examples, dropped, trained)
+    splits, history = open_splits(settings, bare_prompts=True), history_of(settings.model)
+    prompts = read_prompts(splits, settings, settings.n_examples, dropped, history)
     notes = [f"{len(prompts):,} distinct", *(f"{count:,} rows dropped for {why}" for why, count in dropped.items())]
     say(f"Prompts: {', '.join(notes)}")
     errand, fill = (

@@ -26,7 +26,8 @@ def describe_job(job: Job) -> None:
         say(f"{side.capitalize()} data: " + ", ".join([f"{counts['examples']:,} examples", *notes]))
     if shared := job.data.report["test"]["shared_prompts"]:
         say(
-            f"{shared:,} prompts are in both the training and the test data, so held-out figures may flatter the model."
+            f"{shared:,} prompts are in both the training and the test data, or in a conversation that is, "
+            "so held-out figures may flatter the model."
         )
     if job.data.unused_columns:
         say(f"Columns that are not used: {', '.join(map(repr, job.data.unused_columns))}")

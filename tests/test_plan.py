@@ -7,11 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from halotune.dataloaders.conversations import LINK
 from halotune.dataloaders.corpus import ROW
 from halotune.dataloaders.example import Kind
 from halotune.dataloaders.plan import Plan
 from halotune.dataloaders.sources import Side
-from halotune.dataloaders.splits import held_out
+from halotune.dataloaders.splits import split_rows
+from halotune.settings import ModelSettings, Settings
+from halotune.trainers.losses.imitation import SFT
 from halotune.trainers.schedule import Schedule
 
 
@@ -73,10 +76,15 @@ def test_n_examples_runs_on_through_epochs():
 
 def test_the_test_split_goes_by_prompt_and_is_stratified():
     rows = table(np.repeat(np.arange(200), 2), np.repeat(np.arange(200) < 20, 2))
-    is_test = held_out(rows, 0.1, seed=1)
+
+    def held_out(fraction):
+        settings = Settings(loss=SFT(), model=ModelSettings(name_or_path="x"), datasets=("x",), test_fraction=fraction)
+        return split_rows(rows, np.zeros(0, LINK), settings, None).is_test
+
+    is_test = held_out(0.1)
     assert Counter(rows["desirable"][is_test].tolist()) == {True: 4, False: 36}
     assert not set(rows["prompt_key"][is_test]) & set(rows["prompt_key"][~is_test])
-    assert not held_out(rows, 0, seed=1).any()
+    assert not held_out(0).any()
 
 
 @pytest.mark.parametrize(

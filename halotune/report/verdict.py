@@ -112,8 +112,8 @@ def _doubts_about_data(run: RunView) -> Iterator[str]:
         return
     if counts["shared_prompts"]:
         yield (
-            f"{counts['shared_prompts']:,} prompts are in both the training and the test data, which flatters the "
-            "figures."
+            f"{counts['shared_prompts']:,} prompts are in both the training and the test data, or in a conversation "
+            "that is, which flatters the figures."
         )
     if counts["truncated"] > MANY_CUT * counts["examples"]:
         yield f"{counts['truncated']:,} of {counts['examples']:,} examples were cut to fit model.max_length."
