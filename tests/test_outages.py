@@ -3,7 +3,7 @@
 import pytest
 
 from tests import plain, tiny
-from tests.runs import PLAINLY
+from tests.runs import PLAINLY, assert_same_steps
 from tests.stand_in import completion, failure, material, serving
 
 ROWS = tiny.sample_pairs(16)
@@ -39,6 +39,19 @@ def test_training_goes_on_without_that_evaluations_win_rate(train, tmp_path, cap
     assert ("eval/win_rate" in run.summary["eval_after"]) == (step != 3)
     unjudged = train("sft", ROWS, SETTINGS | {"exp_name": "unjudged"})
     assert plain.largest_difference(run.model, unjudged.model) == 0
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_a_run_that_follows_the_win_rate_saves_and_resumes_to_the_same_result(train, fails, tmp_path, step):
+    follows = {"eval_metric": "eval/win_rate", "early_stopping_patience": 5}
+    with serving(down_at(step, failure(503), tmp_path / "runs/mine")) as server:
+        assert f"step-0000000{step}" in fails("sft", ROWS, judged_by(server) | follows, 1)
+    with serving(by_alphabet) as server:
+        run, whole = (
+            train("sft", ROWS, judged_by(server) | follows | {"exp_name": name}) for name in ("mine", "whole")
+        )
+    assert_same_steps(run.records, whole.records, tolerance=0)
+    assert plain.largest_difference(run.model, whole.model) == 0
 
 
 def test_a_function_that_starts_to_fail_loses_no_training(train, tmp_path, capsys):

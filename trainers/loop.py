@@ -16,7 +16,7 @@ from halotune.errors import TrainingError
 from halotune.settings import Settings
 from halotune.trainers.checkpoints import Checkpoints
 from halotune.trainers.divergence import Divergence
-from halotune.trainers.evaluation import HEADLINE, Evaluation, follow
+from halotune.trainers.evaluation import HEADLINE, Evaluation, MissingFigure, follow
 from halotune.trainers.guards import Guards
 from halotune.trainers.memory import OutOfMemoryRetry
 from halotune.trainers.metrics import MetricsLog
@@ -59,7 +59,11 @@ class Trainer:
         plan, state = self.data.plan, self.state
         guards = Guards(self.passes.backend)
         self._forget_other_evaluations()
-        if self.evaluation and not state.evaluations:
+        if self.evaluation and state.is_evaluation_due:
+            state.is_evaluation_due = False
+            self._evaluate(self.evaluation)
+            self.save()  # Or a later resume would take this evaluation twice.
+        elif self.evaluation and not state.evaluations:
             self._evaluate(self.evaluation)
         with Progress("Training", len(plan), "steps", state.step) as progress:
             while state.step < len(plan) and not state.stopped_early:
@@ -202,7 +206,11 @@ class Trainer:
             outputs = torch.from_numpy(reference)
         else:
             outputs = self.retry(lambda: evaluation.score(self.passes))
-        figures = evaluation.figures(outputs, reference) | self.measure_replies(state.step)
+        try:
+            figures = evaluation.figures(outputs, reference) | self.measure_replies(state.step)
+        except MissingFigure as error:
+            state.is_evaluation_due = True
+            raise TrainingError(f"{error}\nSaved {self.save()}. The same command resumes there.") from None
         self.log.write({"step": state.step, **figures})
         shown = (f"{name.removeprefix('eval/')} {figures[name]:.4f}" for name in HEADLINE if name in figures)
         say(f"Held out, step {state.step}: {', '.join(shown)}")

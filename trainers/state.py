@@ -19,6 +19,8 @@ class State:
     best_figure: float | None = None
     evaluations_since_best: int = 0
     stopped_early: bool = False
+    is_evaluation_due: bool = False
+    """Whether the run ended because this step's evaluation could not be taken."""
     next_reference: list[float] = field(default_factory=list)
     """Under humanline: the next step's rows, as the policy scored them before its last update."""
     next_reference_tokens: str | None = None
