@@ -9,6 +9,7 @@ from typing import Any
 
 from halotune.console import say
 from halotune.identity import as_dict, derived_name, inputs_of
+from halotune.paths import with_absolute_paths
 from halotune.run_folder import FORMAT_VERSION, RunFolder
 from halotune.settings import Settings
 from halotune.trainers.signals import StopRequest
@@ -37,7 +38,7 @@ class Errand:
             if world.is_first:
                 if starts_over:
                     folder.start(self.identity, date.today(), arguments)
-                folder.write("config.yaml", as_dict(self.settings))
+                folder.write("config.yaml", as_dict(with_absolute_paths(self.settings)))
             say(f"Run: {folder.path}")
             with StopRequest(world) as should_stop:
                 summary = {"format_version": FORMAT_VERSION, **work(should_stop)}

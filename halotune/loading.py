@@ -78,4 +78,6 @@ def _load(
         trainable=is_trained,
     )
     placement = Placement(settings.cpu_offload, settings.shard_within_node)
-    return backend_class(settings.distributed, is_trained)(policy, world, make_optimizer, placement)
+    # A quantized reference or opponent cannot be sharded, whatever the policy is.
+    name = "single" if source.settings.quantization and not is_trained else settings.distributed
+    return backend_class(name, is_trained)(policy, world, make_optimizer, placement)

@@ -41,6 +41,12 @@ class ModelFiles:
         usual = filter(self._is_usual, files)
         return [path for path in usual if path.suffix != ".md" or any(map(path.read_bytes().count, _IN_OUR_CARDS))]
 
+    def named_as_ours(self, paths: Iterable[Path]) -> list[Path]:
+        """Those that halotune wrote, also where they were edited since."""
+        lines = self.list.read_text(encoding="utf-8").splitlines() if self.list.exists() else []
+        listed = {self.folder / line.partition(" ")[2] for line in lines}
+        return [path for path in paths if path in listed or self._is_usual(path)]
+
     def check_nothing_is_in_the_way(self) -> None:
         """Before training, so that it does not come to light only when the model is saved."""
         usual = [path for path in self._files() if self._is_usual(path) and path.parent != self.folder]

@@ -1,5 +1,6 @@
 """Puts the trained model in the run's folder, and on the Hub when asked."""
 
+import glob
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,6 +10,7 @@ from safetensors import SafetensorError
 
 from halotune.console import say
 from halotune.errors import TrainingError, UsageError, first_line
+from halotune.model_files import ModelFiles
 from halotune.models.export import Exporter, Saved
 from halotune.models.prepare import Policy
 from halotune.run_folder import RunFolder
@@ -18,7 +20,7 @@ from halotune.settings import HubSettings
 _MODEL_FILE = re.compile(
     r"([\w.-]+\.safetensors|(pytorch|adapter)_model[\w.-]*\.bin)(\.index\.json)?|"
     r"(config|(adapter|generation|tokenizer)_config|loreft|tokenizer|special_tokens_map|added_tokens|vocab)\.json|"
-    r"chat_template\.(jinja|json)|tokenizer\.model|merges\.txt|base_fingerprint\.txt"
+    r"chat_template\.(jinja|json)|tokenizer\.model|merges\.txt|base_(fingerprint|quantization)\.txt"
 )
 
 
@@ -38,6 +40,8 @@ def write_final(
 def push(folder: Path, settings: HubSettings) -> None:
     from huggingface_hub import HfApi
 
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    pushed = ModelFiles(folder.parent).named_as_ours(files)  # Users keep other files there too, such as their data.
     try:
         api = HfApi()
         # A repository that exists keeps its visibility, whatever is asked for here.
@@ -49,10 +53,11 @@ def push(folder: Path, settings: HubSettings) -> None:
                 "mode=export: to another hub.repo_id, or with hub.private=false to publish it."
             )
         earlier = filter(_MODEL_FILE.fullmatch, api.list_repo_files(url.repo_id))
-        stale = sorted(name for name in earlier if not (folder / name).exists())
+        stale = sorted(name for name in earlier if folder / name not in pushed)
         api.upload_folder(
             repo_id=url.repo_id,
             folder_path=folder,
+            allow_patterns=[glob.escape(path.relative_to(folder).as_posix()) for path in pushed],
             delete_patterns=stale or None,
             commit_message="Upload a model trained with halotune",
         )
@@ -63,6 +68,8 @@ def push(folder: Path, settings: HubSettings) -> None:
             f"Cannot push to {settings.repo_id}: {first_line(error)}\nThe model is safe in {folder}. "
             "Check the name and the network, run `hf auth login`, then push with mode=export."
         ) from None
+    if others := sorted(str(path.relative_to(folder)) for path in {*files} - {*pushed}):
+        say(f"Not pushed, since halotune did not write them: {', '.join(others)}")
     if stale:
         say(f"Removed an earlier model's files, which stay in the repository's history: {', '.join(stale)}")
     say(f"Pushed to {url}, which is {'private' if is_private else 'public'}.")

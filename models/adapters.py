@@ -13,6 +13,7 @@ from halotune.models.source import ModelSource
 from halotune.models.vocabulary import token_layers
 from halotune.settings import PeftSettings
 
+WEIGHTS = "adapter_model.safetensors"
 _LORA_VARIANTS = {"dora": {"use_dora": True}, "rslora": {"use_rslora": True}}
 _OUR_NAMES = {"lora_r": ("r",), "lora_alpha": ("lora_alpha", "alpha")}
 
@@ -57,9 +58,9 @@ def attach_adapter(base: Any, source: ModelSource, token_rows: list[int]) -> Any
     import_bitsandbytes_offline()
     import peft
 
-    if source.adapter and not (source.settings.allow_pickle or any(source.adapter.glob("*.safetensors"))):
+    if source.adapter and not (source.settings.allow_pickle or (source.adapter / WEIGHTS).is_file()):
         raise UsageError(
-            f"{source.adapter} has no safetensors file. If you trust its pickled weights, set model.allow_pickle=true."
+            f"{source.adapter} has no {WEIGHTS}. If you trust its pickled weights, set model.allow_pickle=true."
         )
     try:
         with warnings.catch_warnings(action="ignore"):  # peft remarks on defaults that it goes on to correct.

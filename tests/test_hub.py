@@ -84,3 +84,12 @@ def test_an_earlier_models_files_are_replaced_and_others_stay(train, hub):
     hub.private, hub.files = True, others | earlier
     run = train("sft", ROWS, PLAINLY | {"hub.repo_id": "me/tiny"})
     assert hub.files == others | files_of(run)
+
+
+def test_a_users_own_file_is_not_pushed_and_an_edited_card_is(train, run_mode, hub, capsys):
+    run = train("sft", ROWS, PLAINLY)
+    expected = files_of(run)
+    (run.folder / "FINAL/data.jsonl").write_text("private")
+    (run.folder / "FINAL/README.md").write_text("My card")
+    run_mode("export", None, {"exp_name": run.folder.name, "hub.repo_id": "me/tiny"})
+    assert hub.files == expected >= {"README.md"} and "did not write them: data.jsonl" in capsys.readouterr().out

@@ -175,3 +175,24 @@ def test_new_data_is_read_as_the_run_read_its_own(train, run_mode, tmp_path):
         data = {"test_datasets": [tiny.write_jsonl(tmp_path / f"{name}.jsonl", new)], "report_replies": 0}
         counts = run_mode("eval", None, model | data | typed).json("data_report.json")["test"]
         assert (counts["desirable"], counts["undesirable"]) == (3, 2), name
+
+
+def test_a_continued_ppo_run_is_first_evaluated_with_its_critic(train, run_mode):
+    rows, settings = tiny.sample_pairs(10), {"test_fraction": 0.3, "loss.critic_coef": 1, "lr": 0.01}
+    first = train("ppo", rows, settings)
+    second = train("ppo", rows, settings | {"model.load_from": first.folder})
+    apart = run_mode("eval", None, {"model.load_from": second.folder})
+    assert second.summary["eval_before"]["eval/loss"] == pytest.approx(apart.summary["eval_before"]["eval/loss"], 1e-4)
+
+
+def test_a_qlora_adapter_can_be_the_reference_of_a_sharded_run(train, copied, qlora):
+    sharded = train("dpo", PAIRS, PLAINLY | {"model.reference": copied, "distributed": "fsdp"})
+    merged = train("dpo", PAIRS, PLAINLY | {"model.reference": qlora.folder})
+    assert sharded.steps[0]["loss"] == pytest.approx(merged.steps[0]["loss"], rel=1e-4)
+
+
+def test_another_safetensors_file_does_not_let_a_pickled_adapter_load(fails, copied):
+    weights = copied / "adapter_model.safetensors"
+    torch.save(load_file(weights), copied / "adapter_model.bin")
+    weights.rename(copied / "other.safetensors")
+    assert "model.allow_pickle=true" in fails("sft", PAIRS, PLAINLY | {"model.load_from": copied})

@@ -163,9 +163,9 @@ class Trainer:
         kl_raw = kl_estimate(self.settings, outputs, reference[work.n_scored :], len(step.partners))
         objective = Objective.of(self.settings, corpus.rows, step.rows, reference[: work.n_scored], kl_raw)
         objective = replace(objective, is_own_reference=self._is_own_reference(self.state.step))
-        return objective, *self._update(work, objective, lr)
+        return self._update(work, objective, lr)
 
-    def _update(self, work: Work, objective: Objective, lr: float) -> tuple[Tensor, float]:
+    def _update(self, work: Work, objective: Objective, lr: float) -> tuple[Objective, Tensor, float]:
         state, backend = self.state, self.passes.backend
         is_fp16 = backend.policy.scorer.dtype == torch.float16
         scale = state.loss_scale if is_fp16 else 1.0
@@ -180,7 +180,8 @@ class Trainer:
             if state.step + 1 < len(self.data.plan):
                 self.upcoming = self._works(state.step + 1)
                 self.passes.prepare(*self.upcoming)
-            outputs = outputs.cpu()  # Now, so that the host need not wait for the optimizer as well.
+            # They have arrived once the update returns, which waits for the gradient's norm and not for the optimizer.
+            outputs, kl_raw = (tensor.to("cpu", non_blocking=True) for tensor in (outputs, objective.kl_raw))
             norm = backend.update(lr, self.settings.model.max_grad_norm, scale)
             if math.isfinite(norm) or not is_fp16 or scale <= LEAST_LOSS_SCALE or not outputs.isfinite().all():
                 break
@@ -190,7 +191,7 @@ class Trainer:
             state.loss_scale = scale
             if state.steps_at_this_scale == STEPS_TO_DOUBLE:
                 state.loss_scale, state.steps_at_this_scale = min(2 * scale, 2.0**24), 0
-        return outputs, norm
+        return replace(objective, kl_raw=kl_raw), outputs, norm
 
     def _forget_other_evaluations(self) -> None:
         """A resumed run may evaluate other rows than it did, or none. The earlier figures then do not compare."""
@@ -202,7 +203,8 @@ class Trainer:
     def _evaluate(self, evaluation: Evaluation) -> None:
         state = self.state
         reference = self.reference.evaluation() if self.reference else None
-        if reference is not None and self._is_own_reference(state.step):
+        # The table holds no critic's values.
+        if reference is not None and self._is_own_reference(state.step) and self.settings.loss.head != "values":
             outputs = torch.from_numpy(reference)
         else:
             outputs = self.retry(lambda: evaluation.score(self.passes))
