@@ -1,5 +1,7 @@
 """Finds the rows that belong together: those where one's prompt is an earlier part of another's, and a group's."""
 
+__lazy_modules__ = ["scipy.sparse", "scipy.sparse.csgraph"]
+
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -60,8 +62,10 @@ class Conversations:
         links = links[np.isin(links["prompt_key"], prompt_keys) & (links["is_group"] | np.isin(links["other"], known))]
         self._keys = np.union1d(prompt_keys, links["other"])
         ends = tuple(np.searchsorted(self._keys, links[end]) for end in ("prompt_key", "other"))
-        graph = coo_array((np.ones(len(links), bool), ends), shape=(len(self._keys),) * 2)
-        self._of_key = connected_components(graph, directed=False)[1]
+        self._of_key = np.arange(len(self._keys))
+        if len(links):
+            graph = coo_array((np.ones(len(links), bool), ends), shape=(len(self._keys),) * 2)
+            self._of_key = connected_components(graph, directed=False)[1]
         self.of_row = self._of_key[np.searchsorted(self._keys, prompt_keys)]
         """Conversations are numbered in the order of their lowest keys."""
 

@@ -1,5 +1,7 @@
 """Finds the rows that an item of `datasets=[...]` stands for: a name, a file, a folder, a Hub id or a function."""
 
+__lazy_modules__ = ["huggingface_hub"]
+
 import inspect
 import json
 import re
@@ -12,6 +14,7 @@ from itertools import islice
 from pathlib import Path
 
 import xxhash
+from huggingface_hub import snapshot_download
 
 from halotune.dataloaders.cells import plain
 from halotune.dataloaders.example import Record, Records
@@ -108,7 +111,6 @@ def _was_saved_by_datasets(folder: Path) -> bool:
 
 def _through_datasets(name: str, where: str, known: BuiltIn | None, config: str | None = None) -> Location:
     import datasets
-    from huggingface_hub import snapshot_download
 
     if not sys.stderr.isatty():
         datasets.disable_progress_bars()

@@ -1,7 +1,11 @@
 """Align language models with demonstrations, pairs, or thumbs up and down."""
 
+__lazy_modules__ = ["halotune.models.restore"]
+
 import os
 from typing import Any
+
+from halotune.models.restore import restore
 
 
 def load(path: str | os.PathLike[str], *, trust_remote_code: bool = False) -> Any:
@@ -9,6 +13,4 @@ def load(path: str | os.PathLike[str], *, trust_remote_code: bool = False) -> An
 
     LoReFT needs this. A QLoRA adapter is put on the dequantized weights that it was trained on.
     """
-    from halotune.models.restore import restore
-
     return restore(os.fspath(path), trust_remote_code)

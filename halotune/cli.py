@@ -26,6 +26,8 @@ from halotune.launch.leaving import exit_at_once
 from halotune.settings import ExportSettings, ReportSettings, Settings, dotted
 from halotune.user_code import is_import_path
 from halotune.validation import check_settings, check_some_settings, defaults
+lazy from halotune.modes import start
+lazy from halotune.report.page import compare_runs
 
 ConfigStore.instance().store(name="defaults_of_settings", node=defaults())
 
@@ -43,12 +45,8 @@ def _hydra_program(config: DictConfig) -> float | None:
         settings = _checked(composed)
 
         if isinstance(settings, ReportSettings):
-            from halotune.report.page import compare_runs
-
             compare_runs(settings)
             return None
-
-        from halotune.modes import start
 
         return start(settings, composed, [*_config_flags(), *overrides])
 

@@ -5,6 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from halotune.dataloaders.columns import NO_COLUMN, normal
 from halotune.dataloaders.labels import Labels
 from halotune.dataloaders.locations import is_loader, locate
@@ -13,6 +15,7 @@ from halotune.errors import UsageError, did_you_mean
 from halotune.paths import absolute_dataset
 from halotune.run_folder import run_that_made
 from halotune.settings import LabelSettings, is_among
+lazy from halotune.models.source import adapter_config, final_in, quantization_of
 
 _SPLIT = ("test_fraction", "shuffle")
 _DATA = ("datasets", "test_datasets")
@@ -22,8 +25,6 @@ _MODEL = ("added_tokens", "max_length", "max_prompt_length")
 
 def with_runs_settings(composed: dict[str, Any], typed: list[str]) -> dict[str, Any]:
     """`typed` are the names on the command line. Nothing that would run code is taken from a run's folder."""
-    from halotune.models.source import adapter_config, final_in, quantization_of  # --help must not wait for torch.
-
     composed = deepcopy(composed)
     model = composed["model"]
     folder = Path(str(model["load_from"] or model["name_or_path"] or "no model")).expanduser()
@@ -68,8 +69,6 @@ def _inherit(composed: dict[str, Any], trained: dict[str, Any], typed: list[str]
 
 def _inherit_reading(composed: dict[str, Any], trained: dict[str, Any], are_labels_typed: bool) -> None:
     """Other data is read as the run's was, as far as it has the same columns and the same kind of labels."""
-    from pydantic import TypeAdapter
-
     items, typed = _data_of(composed), composed["columns"]
     labels = TypeAdapter(LabelSettings).validate_python(trained["labels"])
     if not isinstance(typed, dict) or (not trained["columns"] and labels == LabelSettings()):

@@ -1,11 +1,14 @@
 """Puts the trained model in the run's folder, and on the Hub when asked."""
 
+__lazy_modules__ = ["huggingface_hub"]
+
 import glob
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+from huggingface_hub import HfApi
 from safetensors import SafetensorError
 
 from halotune.console import say
@@ -38,8 +41,6 @@ def write_final(
 
 
 def push(folder: Path, settings: HubSettings) -> None:
-    from huggingface_hub import HfApi
-
     files = [path for path in folder.rglob("*") if path.is_file()]
     pushed = ModelFiles(folder.parent).named_as_ours(files)  # Users keep other files there too, such as their data.
     try:

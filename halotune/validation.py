@@ -11,6 +11,7 @@ from halotune.dataloaders.example import Feedback
 from halotune.errors import UsageError, did_you_mean
 from halotune.settings import Head, ModelSettings, PeftSettings, Settings, dotted
 from halotune.user_code import import_object
+lazy from halotune.trainers.loss import Loss, Unnamed
 
 HALOS_NAMES = {
     "train_datasets": "datasets",
@@ -72,8 +73,6 @@ def defaults(schema: type = Settings) -> dict[str, Any]:
 
 
 def check_settings(composed: Mapping[str, Any]) -> Settings:
-    from halotune.trainers.loss import Unnamed
-
     loss_options = dict(composed.get("loss", {}))
     loss_options.pop("name", None)  # A run's config.yaml has it, for its readers.
     loss_class = _loss_class(loss_options.pop("_target_")) if "_target_" in loss_options else Unnamed
@@ -98,8 +97,6 @@ def check_some_settings[T](schema: type[T], composed: Mapping[str, Any]) -> T:
 
 
 def _loss_class(path: str) -> type:
-    from halotune.trainers.loss import Loss
-
     found = import_object(path, "loss")
     if not (isinstance(found, type) and issubclass(found, Loss)) or found.terms is Loss.terms:
         raise UsageError(f"loss={path} must be a subclass of halotune.trainers.loss.Loss that defines `terms`.")

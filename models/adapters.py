@@ -1,10 +1,15 @@
 """LoRA and its relatives, through peft. No method has code of its own here."""
 
+__lazy_modules__ = ["peft", "peft.tuners.tuners_utils"]
+
 import copy
 import dataclasses
 import re
 import warnings
 from typing import Any
+
+import peft
+from peft.tuners.tuners_utils import BaseTunerLayer
 
 from halotune.console import say
 from halotune.errors import UsageError, did_you_mean, first_line
@@ -21,10 +26,8 @@ _OUR_NAMES = {"lora_r": ("r",), "lora_alpha": ("lora_alpha", "alpha")}
 def peft_config(settings: PeftSettings) -> Any:
     """Needs no weights, so a mistake is found before any load."""
     import_bitsandbytes_offline()
-    from peft import PEFT_TYPE_TO_CONFIG_MAPPING
-
     name = settings.type.lower()
-    classes = {kind.value.lower(): config for kind, config in PEFT_TYPE_TO_CONFIG_MAPPING.items()}
+    classes = {kind.value.lower(): config for kind, config in peft.PEFT_TYPE_TO_CONFIG_MAPPING.items()}
     config_class = classes.get("lora" if name in _LORA_VARIANTS else name)
     if config_class is None:
         choices = sorted([*classes, *_LORA_VARIANTS, "loreft"])
@@ -56,8 +59,6 @@ def peft_config(settings: PeftSettings) -> Any:
 
 def attach_adapter(base: Any, source: ModelSource, token_rows: list[int]) -> Any:
     import_bitsandbytes_offline()
-    import peft
-
     if source.adapter and not (source.settings.allow_pickle or (source.adapter / WEIGHTS).is_file()):
         raise UsageError(
             f"{source.adapter} has no {WEIGHTS}. If you trust its pickled weights, set model.allow_pickle=true."
@@ -83,8 +84,6 @@ def attach_adapter(base: Any, source: ModelSource, token_rows: list[int]) -> Any
 
 
 def tuner_layers(model: Any) -> list[Any]:
-    from peft.tuners.tuners_utils import BaseTunerLayer
-
     return [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
 
 
@@ -107,8 +106,6 @@ def _train_token_rows(config: Any, base: Any, rows: list[int]) -> None:
 
 def _reload_in_fp32(model: Any, source: ModelSource) -> None:
     """peft loads trained biases and whole modules in the base's dtype, which can round away what they learned."""
-    import peft
-
     rounded = [weight for weight in model.parameters() if weight.requires_grad and weight.element_size() < 4]
     for weight in rounded:
         weight.data = weight.data.float()

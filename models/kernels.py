@@ -1,5 +1,7 @@
 """Attention over chains. Every kernel takes [heads, tokens, width] and returns [tokens, heads, width]."""
 
+__lazy_modules__ = ["torch.nn.attention", "torch.nn.attention.flex_attention"]
+
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import varlen
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from halotune.console import say
@@ -76,8 +80,6 @@ def flash(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Op
         extras = {"softmax_scale": options.scale, "causal": True, "softcap": options.softcap or 0.0}
         return flash_attn_varlen_func(query, key, value, *layout.boundaries, window_size=window, **extras)
 
-    from torch.nn.attention import varlen
-
     if options.softcap is not None:
         raise NotImplementedError("soft-capping needs the flash-attn package")
     grouped: dict[str, Any] = {"enable_gqa": True} if _asks_about_grouped_heads(varlen.varlen_attn) else {}
@@ -85,8 +87,6 @@ def flash(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Op
 
 
 def flex(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options) -> Tensor:
-    from torch.nn.attention.flex_attention import AuxRequest
-
     # A Python float would become a symbol under dynamic shapes, which the kernel's template cannot take.
     softcap = torch.full((), options.softcap or 0.0, device=query.device)
     result = _flex_attention(query.is_cuda)(
@@ -170,8 +170,6 @@ def _mask(layout: Layout, n_queries: int, n_keys: int, window: int | None, dtype
 
 def _block_mask(layout: Layout, window: int | None) -> Any:
     """The batch is a trie laid out depth first, so a token is seen by those from itself to the end of its subtree."""
-    from torch.nn.attention.flex_attention import create_block_mask
-
     if ("flex", window) not in layout.masks:
         chains, n_tokens = layout.chains, sum(layout.chains.lengths)
         ends, depths = np.zeros(n_tokens, np.int64), np.zeros(n_tokens, np.int64)
@@ -203,8 +201,6 @@ def _flash_attn() -> Callable[..., Tensor] | None:
 
 @cache
 def _flex_attention(compiled: bool) -> Callable[..., Any]:
-    from torch.nn.attention.flex_attention import flex_attention
-
     return torch.compile(flex_attention, dynamic=True) if compiled else flex_attention
 
 

@@ -1,5 +1,7 @@
 """Frozen 4-bit and 8-bit weights, through bitsandbytes."""
 
+__lazy_modules__ = ["transformers"]
+
 import logging
 import sys
 from collections.abc import Callable
@@ -10,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import BitsAndBytesConfig
 
 from halotune.errors import UsageError
 from halotune.models.devices import working_dtype
@@ -40,8 +43,6 @@ def import_bitsandbytes_offline() -> None:
 
 
 def loading_options(bits: str | None, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    from transformers import BitsAndBytesConfig
-
     config = BitsAndBytesConfig(
         load_in_4bit=bits == "4bit",
         load_in_8bit=bits == "8bit",

@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import torch
 
 from halotune.job import plan_job
-from halotune.models.devices import DTYPES
+from halotune.models.devices import DTYPES, fastest_precision
 from halotune.run_folder import RunFolder
 from halotune.validation import check_settings
 from scripts.timing.commands import halotune, measure, row, script, table
@@ -37,20 +37,21 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--losses", nargs="+", default=list(WORKS), choices=WORKS, help="each with its kind of rows")
     parser.add_argument("--trl", nargs="*", default=["fastest", "defaults"], choices=["fastest", "defaults"])
-    parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
+    parser.add_argument("--precision", default="auto", choices=["auto", "fp32", "bf16"], help="for both trainers")
     parser.add_argument("--adapter", default="none", choices=ADAPTERS, help="of rank 16, on all linear layers")
     parser.add_argument("--prepare", action="store_true", help="only prepare the data")
     parser.add_argument("--waits", nargs="*", metavar="WORD", help="time the other features, or those with these words")
     options = parser.parse_args()
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    options.precision = fastest_precision(device) if options.precision == "auto" else options.precision
 
     with TemporaryDirectory() as scratch:
         os.environ["HALOTUNE_CACHE"] = scratch  # So that tokenising is timed too.
         if options.waits is not None:
             time_waits(options, Path(scratch))
             return
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         peak, origin = peak_flops(device, DTYPES[options.precision])
-        print(f"Matrix-multiply rate: {peak / 1e9:,.0f} GFLOP/s, {origin}\n")
+        print(f"Both train in {options.precision}. Matrix-multiply rate: {peak / 1e9:,.0f} GFLOP/s, {origin}\n")
         table("Work", "Trainer", "Seconds", "Time against halotune", "Peak memory, GB", "Share of that rate")
         for work in options.losses:
             with TemporaryDirectory() as folder:

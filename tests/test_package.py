@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 from hydra import compose, initialize_config_module
@@ -32,7 +33,11 @@ def test_the_wheel_claims_one_name_and_trains_outside_the_checkout(tmp_path, lla
     site = tmp_path / "site"
     subprocess.run([*pip, "install", "--no-deps", "--target", site, wheel], check=True)
     command = [site / "bin" / "halotune", "loss=kto", "model=hf", f"model.name_or_path={llama}", "datasets=[sample]"]
-    subprocess.run([*command, "n_examples=8"], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, check=True)
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    output = subprocess.check_output(
+        [*command, "n_examples=8"], cwd=tmp_path, env=environment, stderr=subprocess.STDOUT
+    )
+    assert output.splitlines()[-1].startswith(b"Report: ")  # And no library's remarks at exit.
     assert len(list(tmp_path.glob("runs/kto-*/FINAL/model.safetensors"))) == 1
 
 
@@ -61,3 +66,23 @@ def test_every_shipped_config_is_valid(path):
 def test_the_docs_name_every_setting():
     page = (ROOT / "docs" / "settings.md").read_text()
     assert [name for name in dotted(defaults()) if f"`{name}`" not in page and name != "model.peft.options"] == []
+
+
+def test_the_gpu_check_imports_no_package_or_syntax_that_a_bare_gpu_machine_lacks():
+    program = """if True:
+        import sys
+        sys.set_lazy_imports_filter(lambda *_: False)
+        sys.modules |= dict.fromkeys("hydra omegaconf pydantic datasets openai wandb openpyxl nltk trl".split())
+        sys.modules |= dict.fromkeys("bitsandbytes deepspeed kernels".split())
+        import scripts.gpu.backends, scripts.gpu.paths, scripts.gpu.speed
+        ours = (module for name, module in sys.modules.items() if name.startswith(("halotune", "scripts.")))
+        print(*(module.__file__ for module in ours), sep="\\n")
+    """
+    files = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).splitlines()
+    assert len(files) > 100
+    for file in files:
+        path = Path(file).resolve()
+        lint = [Path(sys.executable).with_name("ruff"), "check", "--stdin-filename", path]
+        assert "Python 3.12" in subprocess.run(lint, input="lazy import os", capture_output=True, text=True).stdout, (
+            path
+        )

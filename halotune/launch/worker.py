@@ -13,14 +13,13 @@ import yaml
 from halotune.cli import reporting
 from halotune.launch.leaving import exit_at_once
 from halotune.validation import check_settings
+lazy from halotune.launch.supervisor import COMMAND, RESULT
+lazy from halotune.modes import start
 
 
 def work(folder: Path) -> None:
     threading.Thread(target=_die_with_supervisor, daemon=True).start()
     gc.disable()  # Until modes.py is imported, as in cli.py.
-    from halotune.launch.supervisor import COMMAND, RESULT
-    from halotune.modes import start
-
     command = yaml.safe_load((folder / COMMAND).read_bytes())
     with reporting():
         figure = start(check_settings(command["composed"]), **command)

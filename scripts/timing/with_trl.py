@@ -54,6 +54,7 @@ def make_trainer(
         save_strategy="no",
         use_cpu=on_cpu,
         bf16=precision == "bf16",
+        fp16=precision == "fp16",
         model_init_kwargs=loading,
         **options,
     )

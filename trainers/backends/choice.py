@@ -1,11 +1,14 @@
 """Which back end a run gets, and which mixes cannot work."""
 
+__lazy_modules__ = ["halotune.trainers.backends.fsdp"]
+
 from importlib.util import find_spec
 
 from halotune.errors import UsageError
 from halotune.models.devices import total_memory
 from halotune.settings import Settings
 from halotune.trainers.backends.ddp import DDP
+from halotune.trainers.backends.fsdp import FSDP
 from halotune.trainers.backends.single import Backend
 from halotune.trainers.memory import Footprint
 from halotune.trainers.world import World
@@ -52,8 +55,6 @@ def bytes_per_device(name: str, settings: Settings, world: World, footprint: Foo
 def backend_class(name: str, is_trained: bool) -> type[Backend]:
     """A model that is only scored has no gradients or optimizer, so there are just two ways to hold it."""
     if name == "fsdp" or (name == "zero3" and not is_trained):
-        from halotune.trainers.backends.fsdp import FSDP
-
         return FSDP
     if name == "single" or not is_trained:
         return Backend
