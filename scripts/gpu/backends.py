@@ -27,7 +27,7 @@ def main(scratch: Path, world: World) -> bool:
     say("| Back end | Precision | LoRA | Largest error of loss and gradient norm | |\n" + "|---" * 5 + "|")
 
     def figures(backend: Any, precision: Any, lora: bool, among: World) -> list[float]:
-        options = {"batch_size": 4, "use_peft": lora}
+        options = {"batch_size": 4, "use_peft": lora, "tokens_per_microbatch": 300}
         name = f"{backend}-{precision}-{lora}"
         settings = settings_for(KTO(), model, data, name, options, distributed=backend, precision=precision, lr=1e-5)
         return [step[key] for step in run_quietly(settings, among)[0] for key in ("loss", "grad_norm")]
