@@ -65,8 +65,10 @@ class Backend:
         base = self.policy.scorer.base
         table, head = base.get_input_embeddings(), base.get_output_embeddings()
         if self.products.adds_in_place and type(table) is nn.Embedding:
-            # Where there will be a gradient to add a few rows to, this saves filling a whole table.
-            table.sparse = table.weight.grad is not None or (type(head) is nn.Linear and head.weight is table.weight)
+            # Adding a few rows to a gradient saves filling a whole table. Leaving a pad token's out makes a GPU wait.
+            is_tied = type(head) is nn.Linear and head.weight is table.weight
+            is_quick = table.padding_idx is None or not table.weight.is_cuda
+            table.sparse = is_quick and (is_tied or table.weight.grad is not None)
         return nullcontext()
 
     def backward(self, loss: Tensor) -> None:
