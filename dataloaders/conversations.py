@@ -22,6 +22,13 @@ LINK = np.dtype([("prompt_key", np.uint64), ("other", np.uint64), ("is_group", n
 
 # Inside a JSON string a quote has a backslash before it, so this matches only between two turns.
 _BEFORE_A_REPLY = re.compile(rb', \{"role": "assistant"')
+# Where a transcript that is written as one text passes to another speaker: `User:`, `<|assistant|>` or `[/INST]`.
+_SPEAKER = re.compile(
+    rb"(\\n(?:\\n)?)([# ]{0,4}[A-Z]\w{0,15}:)(\\n| )?|(<\||<start_|\[/)[\w|]{1,30}[>\]]\w{0,10}(\\n\\n|\\n| )?"
+)
+
+# A prompt that over half of the data goes on from, and at least this many others, is a greeting and no conversation.
+LEAST_AFTER_A_GREETING = 20
 
 
 def _no_keys() -> Keys:
@@ -39,18 +46,26 @@ class History:
     """Prompts and groups."""
     lacks_last_run: bool = False
     """Runs by 0.1.0 recorded none of this."""
+    expected: Keys = field(default_factory=_no_keys)
+    """Prompts that 0.2.0 read from these same files. It misread some formats, whose rows now have other keys."""
+
+    def is_outdated(self, prompt_keys: Keys) -> bool:
+        return not np.isin(self.expected, prompt_keys).all()
 
 
 def links_of(example: Example, text: bytes, key: int) -> Iterator[tuple[int, int, bool]]:
     """`text` is the canonical text of its prompt and tools, and `key` the hash of that."""
     if example.group is not None:
         yield key, xxhash.xxh3_64_intdigest(canonical(example.group)), True
-    if len(example.prompt) < 3:
-        return
     ending, so_far, done = b"], %b]" % canonical(example.tools), xxhash.xxh3_64(), 0
-    for match in _BEFORE_A_REPLY.finditer(text, endpos=len(text) - len(ending)):
-        so_far.update(text[done : match.start()])
-        earlier, done = so_far.copy(), match.start()
+    if len(example.prompt) > 2:
+        cuts = [match.start() for match in _BEFORE_A_REPLY.finditer(text)]
+    else:  # An earlier prompt may end before the next speaker's name or after it, with or without the space there.
+        ending = b'"}' + ending
+        cuts = sorted({cut for match in _SPEAKER.finditer(text) for i in range(6) for cut in match.span(i)} - {-1})
+    for cut in cuts:
+        so_far.update(text[done:cut])
+        earlier, done = so_far.copy(), cut
         earlier.update(ending)
         yield key, earlier.intdigest(), False
 
@@ -60,6 +75,10 @@ class Conversations:
         # Opening turns that no row is about, such as a few worked examples, join nothing.
         known = np.concatenate([prompt_keys, history.trained, history.held_out])
         links = links[np.isin(links["prompt_key"], prompt_keys) & (links["is_group"] | np.isin(links["other"], known))]
+        greetings = _greetings(links[~links["is_group"]], len(np.unique(prompt_keys)))
+        links = links[~np.isin(links["other"], greetings)]
+        self.is_greeting = np.isin(prompt_keys, greetings)
+        """Such a row must be trained on, since training rows hold it."""
         self._keys = np.union1d(prompt_keys, links["other"])
         ends = tuple(np.searchsorted(self._keys, links[end]) for end in ("prompt_key", "other"))
         self._of_key = np.arange(len(self._keys))
@@ -76,3 +95,11 @@ class Conversations:
     def reaching(self, *keys: Keys) -> Mask:
         """The rows whose conversation holds one of these prompts or groups."""
         return np.isin(self.of_row, self._of_key[np.isin(self._keys, np.concatenate(keys))])
+
+
+def _greetings(links: NDArray, n_prompts: int) -> list[np.uint64]:
+    least = max(LEAST_AFTER_A_GREETING, n_prompts // 2 + 1)
+    earlier, counts = np.unique(links["other"], return_counts=True)
+    return [
+        key for key in earlier[counts >= least] if len(np.unique(links["prompt_key"][links["other"] == key])) >= least
+    ]

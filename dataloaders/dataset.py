@@ -89,6 +89,8 @@ def prepare_dataset(
         raise UsageError(
             "schedule=plateau and early stopping follow held-out figures, but nothing is evaluated. "
             "Raise test_fraction or n_eval_examples, or set test_datasets."
+            + " What an earlier run trained on is never held out."
+            * bool(history)
         )
     evaluation = plan("test", n_evaluated).as_one_step() if n_evaluated else None
     n_trained = settings.n_examples or settings.n_epochs * len(examples["train"])

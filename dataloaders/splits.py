@@ -37,6 +37,7 @@ def split_rows(
     conversations, is_open = Conversations(keys, links, earlier), rows["side"] == Side.EITHER
     is_test, is_train = rows["side"] == Side.TEST, rows["side"] == Side.TRAIN
     was_trained = conversations.reaching(earlier.trained, earlier.contexts)
+    was_trained |= is_open & earlier.is_outdated(keys)
     is_free = is_open & ~np.isin(keys, keys[is_train])
     plain = is_test | _drawn(rows, keys, is_free, settings.test_fraction, settings.split_seed)
 
@@ -45,7 +46,8 @@ def split_rows(
         is_test |= is_open & ~was_trained
         in_training = was_trained
     else:
-        is_free = is_open & ~was_trained & ~conversations.with_any(is_train) & (settings.test_fraction > 0)
+        is_free = is_open & ~was_trained & ~conversations.with_any(is_train | conversations.is_greeting)
+        is_free &= settings.test_fraction > 0
         stays = is_free & (conversations.reaching(earlier.held_out) | conversations.with_any(is_test))
         drawn = _drawn(rows, conversations.of_row, is_free & ~stays, settings.test_fraction, settings.split_seed)
         is_test = plain if by_prompt else is_test | stays | drawn
@@ -66,8 +68,10 @@ def split_rows(
 
 def nothing_held_out(history: History | None) -> UsageError:
     if history and not history.lacks_last_run:
+        doubt = " Or the data is now read otherwise than by 0.2.0, or has changed, so its held-out rows are unknown."
         return UsageError(
-            "The run, or one before it, trained on every prompt of this data, or on its conversation. "
+            "The run, or one before it, trained on every prompt of this data, or on its conversation."
+            f"{doubt if len(history.expected) else ''} "
             "Name other data: test_datasets=[FILE]."
         )
     return UsageError(

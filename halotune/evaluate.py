@@ -57,7 +57,7 @@ def evaluate(given: Settings, world: World, arguments: Sequence[str] = ()) -> fl
     reference = find_reference(given, source) or _start_of_its_run(source)
     settings = with_backend(prompting.resolved(given, world.device), source, world)
 
-    history = history_of(given.model)
+    history = history_of(given)
     say(f"Model: {source.adapter or source.base}")
     if (not history or history.lacks_last_run) and any(split.side == Side.EITHER for split in splits):
         say(

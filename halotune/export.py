@@ -107,6 +107,8 @@ def _choose_checkpoint(request: ExportSettings, folder: RunFolder, checkpoints: 
             "checkpoint=STEP puts one of those in exports/, and the training command with overwrite=true trains again."
         )
     path = checkpoints.newest() if request.checkpoint is None else checkpoints.at_step(request.checkpoint)
+    if path is None and request.checkpoint is None and (failure := checkpoints.failure()):
+        raise UsageError(f"{folder.path} has failed, and has no checkpoint from before that.\n{failure['message']}")
     if path is None:
         raise UsageError(f"{folder.checkpoints} has no such whole checkpoint. {steps}")
     best_step = checkpoints.state_of(path).best_step

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from halotune.console import say
+from halotune.dataloaders.columns import normal
 from halotune.dataloaders.conversations import History
 from halotune.dataloaders.corpus import Corpus
 from halotune.dataloaders.dataset import Dataset, load_corpus, prepare_dataset
@@ -15,7 +17,7 @@ from halotune.dataloaders.encoding import Encoder
 from halotune.dataloaders.sources import open_splits
 from halotune.dataloaders.splits import split_rows
 from halotune.errors import UsageError
-from halotune.history import history_of
+from halotune.history import group_column_of, history_of
 from halotune.identity import derived_name, digest, identity_of
 from halotune.models.adapters import describe_ignored_dropout, peft_config
 from halotune.models.export import Exporter
@@ -76,6 +78,10 @@ def _plan(given: Settings, device: torch.device, today: date | None) -> Job:
     """The cheapest checks come first, so that a mistake is reported at once."""
     make_optimizer = optimizer_factory(given)
     splits = open_splits(given)
+    group = "group" not in given.columns and group_column_of(given.model)
+    if group and any(normal(column) == normal(group) for split in splits for column in split.first_columns):
+        say(f"Rows are grouped by {group!r}, as in the earlier run.")
+        return _plan(replace(given, columns=given.columns | {"group": group}), device, today)
     prompting = Prompting.of(given, today or date.today())
     source, encoder, limits = prompting.source, prompting.encoder, prompting.limits
     _check_adapter(source)
@@ -83,7 +89,7 @@ def _plan(given: Settings, device: torch.device, today: date | None) -> Job:
 
     corpus = load_corpus(given, splits, encoder, limits)
     check_model_has_tokens(source, corpus)
-    history, exporter = history_of(given.model), make_exporter(given, source, encoder)
+    history, exporter = history_of(given), make_exporter(given, source, encoder)
 
     def job_with(by_prompt: bool) -> Job:
         data = prepare_dataset(given, corpus, limits, source.max_positions, history, by_prompt)
@@ -101,9 +107,10 @@ def _plan(given: Settings, device: torch.device, today: date | None) -> Job:
         folder = RunFolder(Path(settings.cache_dir).expanduser() / str(settings.exp_name))
         notes = list(given.loss.explain(data.report["train"]["desirable"], data.report["train"]["undesirable"]))
         notes += [f"The critic goes on from {source.critic}."] if source.critic else []
-        if history and not evaluation and given.test_fraction and len(history.trained):
+        if data.sides.digest and not data.report["test"]["examples"]:
             notes.append(
-                "What an earlier run trained on is never held out. To evaluate, add new rows or test_datasets."
+                "No row can be held out: an earlier run may have trained on them, or they are of too few conversations "
+                "or groups. To evaluate, set test_datasets."
             )
         parts = (data, evaluation, replies, make_optimizer, exporter, identity, folder, prompting.today, notes)
         return Job(settings, source, reference, *parts)

@@ -209,10 +209,12 @@ def _is_marked(path: Path) -> bool:
 
 
 def run_that_made(model: Path) -> RunFolder | None:
-    """The training run that this folder is, or is the FINAL/ or adapter/ of."""
+    """The training run that this folder is, or is the FINAL/, the adapter/ or an export of."""
     path = model.resolve()
     if path.name in ("FINAL", "adapter"):
-        path = path.parents[2] if path.parent.parent.name == "exports" else path.parent
+        path = path.parent
+    if path.parent.name == "exports" and not (path / "run.json").exists():
+        path = path.parents[1]
     run = RunFolder(path)
     record = run.record()
     return run if record and record.get("mode", "train") == "train" and run.config() else None

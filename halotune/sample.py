@@ -34,7 +34,7 @@ Fill = Callable[[Path, Callable[[], bool]], Journal | None]
 def sample(settings: Settings, world: World, arguments: Sequence[str] = ()) -> None:
     """Every process must enter."""
     dropped: Counter[str] = Counter()
-    splits, history = open_splits(settings, bare_prompts=True), history_of(settings.model)
+    splits, history = open_splits(settings, bare_prompts=True), history_of(settings)
     prompts = read_prompts(splits, settings, settings.n_examples, dropped, history)
     notes = [f"{len(prompts):,} distinct", *(f"{count:,} rows dropped for {why}" for why, count in dropped.items())]
     say(f"Prompts: {', '.join(notes)}")

@@ -8,6 +8,7 @@ from halotune.models.devices import peak_memory
 from halotune.models.export import Saved
 from halotune.report.model_card import write_model_card
 from halotune.report.page import write_report
+from halotune.report.verdict import is_degraded
 from halotune.run_folder import FORMAT_VERSION, REPORT
 from halotune.trainers.evaluation import HEADLINE, is_better
 from halotune.trainers.metrics import as_json
@@ -93,6 +94,8 @@ def conclude(job: Job, passes: Passes, state: State, saved: Saved, held: list[di
         say(f"  held-out {name.removeprefix('eval/'):<15} {first[name]:9.4f} -> {final[name]:.4f}")
     if first and final and not is_better("eval/loss", final["eval/loss"], first["eval/loss"]):
         say("The held-out loss did not improve. docs/troubleshooting.md lists what to try.")
+    if is_degraded(first, final):
+        say("The held-out perplexity rose over tenfold, so the model's text may be ruined. Read some, and lower lr.")
     say(f"Model ({summary['saved_dtype']}): {job.folder.path / 'FINAL'}")
     if (job.folder.path / "adapter").exists():
         say(f"Adapter: {job.folder.path / 'adapter'}")

@@ -155,6 +155,8 @@ def final_in(location: str) -> str:
     if (folder / "FINAL").is_dir():
         return str(folder / "FINAL")
     if (run := run_that_made(folder)) and run.path == folder.resolve():
+        if (run.checkpoints / "failure.json").exists():
+            raise UsageError(f"{run.path} has failed, so it has no FINAL/. Its report.html says why.")
         raise UsageError(f"{run.path} has no FINAL/ yet. Finish the run, or make one with mode=export.")
     return location
 

@@ -21,7 +21,8 @@ def trained(tmp_path_factory, llama):
     data = {"datasets": [tiny.write_jsonl(folder / "data.jsonl", PAIRS)], "cache_dir": folder, "precision": "fp32"}
     sft = {"loss": "sft", "model": "hf", "model.name_or_path": llama, "lr": 0.01, "n_epochs": 30}
     main(overrides(USUAL | data | sft))
-    return USUAL | {"model.name_or_path": folder / "mine/FINAL"}
+    # Away from its run, whose training rows could not be held out.
+    return USUAL | {"model.name_or_path": (folder / "mine/FINAL").rename(folder / "model")}
 
 
 @pytest.fixture
@@ -93,6 +94,12 @@ def test_a_run_that_is_stopped_as_it_collapses_fails_when_it_is_resumed(fails, c
     assert "diverged by step 6" in fails("sft", PAIRS, collapsing, status=1)
 
 
+def test_a_failed_run_says_so_when_its_model_is_asked_for(fails, run_mode, trained, folder):
+    fails("sft", PAIRS, trained | {"lr": 1, "save_every": 4}, status=1)
+    assert "Training diverged" in run_mode("export", None, {"exp_name": "mine"}, 2)
+    assert "has failed" in run_mode("eval", None, {"model.load_from": folder}, 2)
+
+
 def test_dpo_may_raise_perplexity_a_lot(train, trained):
     steps = train("dpo", PAIRS, trained | {"lr": 0.01, "n_epochs": 8}).steps
     assert steps[-1]["perplexity"] > 4 * steps[0]["perplexity"] and steps[-1]["loss"] < 0.1
@@ -107,9 +114,11 @@ def test_hard_batches_are_no_divergence(train, trained, n_after):
     assert min(step["loss"] for step in steps[1:5]) > max(math.log(tiny.VOCABULARY), 3 * steps[0]["loss"])
 
 
-def test_a_report_does_not_call_an_infinite_perplexity_an_improvement(train, folder):
+@pytest.mark.parametrize(("perplexity", "finding"), [(None, "is no longer finite"), (1e5, "rose over tenfold")])
+def test_a_report_does_not_call_a_huge_perplexity_an_improvement(train, folder, perplexity, finding):
     run = train("dpo", PAIRS, USUAL | {"test_fraction": 0.25})
-    after = run.summary["eval_after"] | {"eval/perplexity": None, "eval/loss": 0.0}
+    after = run.summary["eval_after"] | {"eval/perplexity": perplexity, "eval/loss": 0.0}
     (folder / "summary.json").write_text(json.dumps(run.summary | {"eval_after": after}))
     main(["mode=report", f"runs=[{folder}]"])
-    assert "perplexity is no longer finite" in (folder / "report.html").read_text()
+    page = (folder / "report.html").read_text()
+    assert finding in page and "the held-out loss improved" not in page

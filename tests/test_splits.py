@@ -46,9 +46,9 @@ def test_a_conversation_lies_on_one_side(read, opening):
 
 def test_a_very_common_opening_does_not_take_over_the_test_side(read):
     greeting = [turn("user", "Hi"), turn("assistant", "Hello.")]
-    linked = [{"prompt": "Hi", "completion": "Hello.", "label": True}, *chat_log(20, opening=greeting)]
+    linked = [{"prompt": "Hi", "completion": "Hello.", "label": True}, *chat_log(13, opening=greeting)]
     for seed in range(1, 4):
-        rows = held_out(read, "kto", linked + chat_log(13), {"seed": seed, "test_fraction": 0.12})
+        rows = held_out(read, "kto", linked + chat_log(20), {"seed": seed, "test_fraction": 0.12})
         assert len(rows) == 12 and min(rows) >= len(linked)
 
 
@@ -156,3 +156,58 @@ def test_conversations_are_the_prompts_that_start_with_the_same_shortest_one(que
     found = Conversations(np.array(keys, np.uint64), np.array(links, LINK), History()).of_row
     roots = [next(texts[:end] for end in range(1, 4) if texts[:end] in questions) for texts in questions]
     assert [[a == b for a in found] for b in found] == [[a == b for a in roots] for b in roots]
+
+
+@pytest.mark.parametrize(
+    ("question", "answer"),
+    [
+        ("\n\nHuman: {}\n\nAssistant:", " {}"),
+        ("User: {}", "\nAssistant: {}\n"),
+        ("### User: {}\n### Bot:\n", "{}\n"),
+        ("<|user|>\n{}\n<|assistant|>\n", "{}\n"),
+        ("<|begin|>user\n{}<|end|>\n<|begin|>assistant\n", "{}<|end|>\n"),
+        ("[INST] {} [/INST]", " {} "),
+    ],
+)
+def test_a_conversation_that_is_written_as_text_lies_on_one_side(read, question, answer):
+    forms = {"user": question, "assistant": answer}
+    rows = [
+        row | {"prompt": "".join(forms[one["role"]].format(one["content"]) for one in row["prompt"])}
+        for row in chat_log(8)
+    ]
+    assert list(Counter(row // 3 for row in held_out(read, "kto", rows, {"template": "plain"})).values()) == [3] * 2
+
+
+def test_a_greeting_that_every_conversation_starts_with_joins_none(read):
+    greeting = [turn("user", "Hi"), turn("assistant", "Hello.")]
+    rows = [*chat_log(12, opening=greeting), {"prompt": "Hi", "completion": "Hello.", "label": True}]
+    assert list(Counter(row // 3 for row in held_out(read, "kto", rows)).values()) == [3] * 3
+
+
+def test_a_run_says_why_one_long_conversation_is_not_evaluated(read):
+    assert "too few conversations" in read("kto", chat_log(1, 8), {"test_fraction": 0.25}).job.notes[-1]
+
+
+def test_a_later_run_keeps_the_groups_of_the_earlier(train, read):
+    rows = [pair | {"user": i % 12} for i, pair in enumerate(PAIRS)]
+    first = train("dpo", rows[:36], QUICK | {"columns.group": "user"})
+    users = {row % 12 for row in held_out(read, "dpo", rows[:36], {"columns.group": "user"})}
+    later = held_out(read, "dpo", rows[36:], {"model.load_from": first.folder})
+    assert len(users) == 3 and later == {row for row in range(24) if row % 12 in users}
+
+
+def test_an_exported_checkpoint_has_its_runs_history(train, read, run_mode):
+    first = train("dpo", PAIRS[:20], QUICK | {"test_fraction": 0, "save_every": 4})
+    run_mode("export", None, {"exp_name": first.folder.name, "checkpoint": 1})
+    assert min(held_out(read, "dpo", PAIRS[:40], {"model.load_from": first.folder / "exports/step-00000001"})) >= 20
+
+
+def test_rows_that_0_2_0_read_otherwise_are_not_taken_for_unseen(train, read, run_mode, tmp_path):
+    rows = [{"instruction": pair["prompt"], "context": "Be brief.", "output": pair["chosen"]} for pair in PAIRS[:20]]
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+    old = train("sft", data, QUICK | {"columns.context": "none"})  # It left the context out.
+    (old.folder / "training_contexts.u64").unlink()
+    model = {"model.load_from": old.folder, "report_replies": 0}
+    assert run_mode("eval", None, model).summary["examples"] == 5
+    assert "read otherwise than by 0.2.0" in run_mode("eval", None, model | {"columns.context": "context"}, 2)
+    assert read("sft", data, model | {"test_fraction": 0.25}).report["test"]["examples"] == 0

@@ -24,7 +24,7 @@ from halotune.trainers.state import State
 class Damage(IntEnum):
     NONE = 0
     SEVERE = 1
-    """Perplexity is up tenfold, the loss per token is over half of guessing's, and the run's loss is no better."""
+    """Perplexity is up tenfold, the loss per token is over half of guessing's, and no gain in the loss excuses it."""
     TOTAL = 2
     """The loss per token has tripled, and is no better than guessing."""
 
@@ -36,6 +36,8 @@ PATIENCE_AT_THE_END = 3
 GOOD_WITHIN = 1.0
 # The share by which the run's own loss must have fallen, and the factor by which weights may grow.
 LEAST_GAIN, WEIGHT_GROWTH = 0.05, 5
+# No gain in its own loss excuses going this share of the way from the starting loss per token to guessing's.
+MOST_LOST = 0.75
 
 
 class Divergence:
@@ -123,7 +125,10 @@ class Divergence:
         has_gained = loss < self.first_loss - LEAST_GAIN * abs(self.first_loss)
         knew_something = self.start < 0.9 * self.guessing  # A random model has nothing to lose.
         is_far_off = has_grown or (knew_something and measure > max(self.start + math.log(10), self.guessing / 2))
-        return Damage.SEVERE if is_far_off and not has_gained else Damage.NONE
+        is_nearly_guessing = measure > self.start + MOST_LOST * (self.guessing - self.start)
+        return (
+            Damage.SEVERE if is_far_off and (not has_gained or (knew_something and is_nearly_guessing)) else Damage.NONE
+        )
 
     def _has_grown(self) -> bool:
         """Huge weights can give every token or reply the same score, which is no worse than a random model's."""

@@ -26,6 +26,11 @@ def verdict_on(run: RunView) -> Verdict:
     return Verdict(*_headline(run), list(_facts(run)), [*_doubts_about_training(run), *_doubts_about_data(run)])
 
 
+def is_degraded(before: dict[str, float], after: dict[str, float]) -> bool:
+    """A preference loss can improve all the same."""
+    return after.get("eval/perplexity", 0) > 10 * before.get("eval/perplexity", math.inf)
+
+
 def _headline(run: RunView) -> tuple[Tone, str]:
     if not run.summary:
         has_failed = run.ending and not run.ending.startswith("Stopped")
@@ -41,6 +46,8 @@ def _finding(before: dict[str, float], after: dict[str, float]) -> tuple[Tone, s
         return "bad", "the held-out perplexity is no longer finite, which a lower lr prevents"
     if after.get("eval/win_rate_high", 1) < 0.5:
         return "bad", "the model loses to its opponent"
+    if is_degraded(before, after):
+        return "bad", "the perplexity of good held-out replies rose over tenfold, so the model's text may be ruined"
     if "eval/loss" in before and after.get("eval/loss", math.inf) < before["eval/loss"]:
         return "good", "the held-out loss improved"
     if after.get("eval/win_rate_low", 0) > 0.5:
