@@ -133,9 +133,9 @@ def test_checkpointing_really_computes_blocks_again(train, monkeypatch):
         return forward(self, hidden_states, **others)
 
     monkeypatch.setattr(LlamaAttention, "forward", counted)
-    for checkpointing, expected in ((False, 2), (True, 4)):
+    for checkpointing, expected in ((False, 4), (True, 8)):
         calls.clear()
-        train("sft", examples_for("sft", 4), PLAINLY | LORA | {"model.activation_checkpointing": checkpointing})
+        train("sft", examples_for("sft", 8), PLAINLY | LORA | {"model.activation_checkpointing": checkpointing})
         assert sum(calls) == expected
 
 

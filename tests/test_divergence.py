@@ -7,7 +7,7 @@ import pytest
 
 from halotune.cli import main
 from tests import plain, tiny
-from tests.runs import overrides
+from tests.runs import Run, overrides
 
 PAIRS = tiny.sample_pairs(12)
 USUAL = {"model.batch_size": 4, "n_epochs": 2, "test_fraction": 0, "report_replies": 0, "exp_name": "mine"}
@@ -92,6 +92,20 @@ def test_a_run_that_is_stopped_as_it_collapses_fails_when_it_is_resumed(fails, c
         patch.setattr("halotune.trainers.signals.StopRequest.__call__", lambda _: next(answers))
         assert "Stopped after step 5" in fails("sft", PAIRS, collapsing, status=75)
     assert "diverged by step 6" in fails("sft", PAIRS, collapsing, status=1)
+
+
+def test_a_falling_loss_excuses_much_but_not_a_model_that_nearly_guesses(train, fails, trained, folder, monkeypatch):
+    def aim_at(loss_per_token):  # Guessing gives 6.04.
+        terms = "halotune.trainers.losses.imitation.SFT.terms"
+        monkeypatch.setattr(terms, lambda _, scores: (scores.token_logp + loss_per_token) ** 2)
+
+    settings = trained | {"lr": 0.01, "n_epochs": 8, "overwrite": True}
+    aim_at(3.6)
+    assert train("sft", PAIRS, settings).steps[-1]["perplexity"] > 25
+    aim_at(5.2)
+    assert "Lower lr" in fails("sft", PAIRS, settings, status=1)
+    steps = Run(folder).steps
+    assert steps[-1]["loss"] < steps[0]["loss"] / 2 and steps[-1]["perplexity"] < 0.9 * tiny.VOCABULARY
 
 
 def test_a_failed_run_says_so_when_its_model_is_asked_for(fails, run_mode, trained, folder):

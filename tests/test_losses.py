@@ -179,7 +179,8 @@ def test_every_loss_learns_a_planted_preference_on_held_out_prompts(train, llama
 def test_a_loss_pays_only_for_what_it_declares(train, monkeypatch, loss, passes):
     works, score = [], Passes.score
     monkeypatch.setattr(Passes, "score", lambda self, work: works.append(work.items) or score(self, work))
-    train(loss, PAIRS[:4], PLAINLY)  # Two steps on labels, the first of which needs no scoring.
+    n_pairs = 4 if loss in ("csft", "kto-zero", "kto") else 8
+    assert len(train(loss, PAIRS[:n_pairs], PLAINLY).steps) == 2  # The first needs no scoring.
     assert len(list(filter(None, works))) == passes
 
 

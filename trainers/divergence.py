@@ -81,13 +81,13 @@ class Divergence:
             return False
         damage = self.look()
         has_lasted = has_grown or state.suspect_steps >= min(PATIENCE_AT_THE_END, state.step - 1)
-        return damage is Damage.TOTAL or (damage is Damage.SEVERE and has_lasted)
+        return damage is Damage.TOTAL or (damage is Damage.SEVERE and (has_lasted or self._nearly_guesses(self.latest)))
 
     def look(self) -> Damage:
         """Scores the first step's rows with the weights as they are now."""
         outputs = self._score_first_rows()
         figures = self.objective.figures(outputs)
-        measure = self._measure(figures, outputs)
+        self.latest = measure = self._measure(figures, outputs)
         what = "loss" if self.is_reward else "loss per token"
         self.evidence = (
             f"on the first step's rows, the {what} went from {self.first_measure:.3g} to {measure:.3g}, "
@@ -123,12 +123,16 @@ class Divergence:
         if has_grown and self.is_reward:  # It has no tokens to show what it has lost.
             return Damage.SEVERE
         has_gained = loss < self.first_loss - LEAST_GAIN * abs(self.first_loss)
-        knew_something = self.start < 0.9 * self.guessing  # A random model has nothing to lose.
-        is_far_off = has_grown or (knew_something and measure > max(self.start + math.log(10), self.guessing / 2))
-        is_nearly_guessing = measure > self.start + MOST_LOST * (self.guessing - self.start)
-        return (
-            Damage.SEVERE if is_far_off and (not has_gained or (knew_something and is_nearly_guessing)) else Damage.NONE
-        )
+        is_far_off = has_grown or (self._knew_something and measure > max(self.start + math.log(10), self.guessing / 2))
+        return Damage.SEVERE if is_far_off and (not has_gained or self._nearly_guesses(measure)) else Damage.NONE
+
+    @property
+    def _knew_something(self) -> bool:
+        """A random model has nothing to lose."""
+        return self.start < 0.9 * self.guessing
+
+    def _nearly_guesses(self, measure: float) -> bool:
+        return self._knew_something and measure > self.start + MOST_LOST * (self.guessing - self.start)
 
     def _has_grown(self) -> bool:
         """Huge weights can give every token or reply the same score, which is no worse than a random model's."""
