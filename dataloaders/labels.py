@@ -1,10 +1,12 @@
 """Binary desirability: reading a label, turning a score into one, and weighing the two classes."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 from halotune.dataloaders.cells import is_empty
+from halotune.dataloaders.column_names import is_complaint
 from halotune.dataloaders.example import BadRow
 from halotune.settings import LabelSettings
 
@@ -14,14 +16,18 @@ THUMBS = [
     *((f"{thumb}{gap}up", f"{thumb}{gap}down") for thumb in ("thumbs", "thumb") for gap in (" ", "-", "")),
     *(("👍", "👎"), ("desirable", "undesirable")),
 ]
-"""These judge a reply under any heading, which `false` and `negative` do not."""
+_FLAGS = [("true", "false"), ("1", "0"), ("yes", "no"), ("y", "n"), ("t", "f")]
+"""These only answer the column's name, so under `thumbs_down` they mean the opposite."""
 _OPPOSITES = [
     *THUMBS,
-    *(("true", "false"), ("1", "0"), ("+1", "-1"), ("yes", "no"), ("y", "n"), ("t", "f"), ("good", "bad")),
+    *_FLAGS,
+    *(("+1", "-1"), ("good", "bad"), ("great", "poor"), ("excellent", "terrible")),
     *(("positive", "negative"), ("pos", "neg"), ("up", "down"), ("like", "dislike"), ("liked", "disliked")),
     *(("upvote", "downvote"), ("chosen", "rejected"), ("helpful", "unhelpful"), ("correct", "incorrect")),
 ]
-USUAL = {good: True for good, _ in _OPPOSITES} | {bad: False for _, bad in _OPPOSITES}
+_USUAL = {good: True for good, _ in _OPPOSITES} | {bad: False for _, bad in _OPPOSITES}
+_NEGATED = {f"not {good}": bad for good, bad in _OPPOSITES}
+_SHORTCODE = re.compile(r":([^:]+):(:skin-tone-\d:)?")
 TIES = ("0.5", "tie")
 _WINNERS = {f"{prefix}{side}": side == "a" for prefix in ("", "output ", "model ") for side in "ab"}
 # The KTO paper advises this range for the desirable rows' total weight over the undesirable rows'.
@@ -55,14 +61,18 @@ class Labels:
         if is_empty(value):
             return None
         # Once the user maps numbers, an unlisted 1 is more likely the worst rating than "true".
-        if word not in USUAL or (
+        if (label := usual(word)) is None or (
             as_number(value) is not None and any(as_number(key) is not None for key in self.mapped)
         ):
             raise UnknownLabel(f"{value!r:.60} is not a label.", column)
+        if mapping := complaint_mapping(column, [word]):
+            raise BadRow(
+                f"its name is a complaint, so {value!r} may mean the opposite of the usual. Set {mapping}.", column
+            )
         self.seen.add(word)
         if {"0", "-1"} <= self.seen:
             raise UnknownLabel("both 0 and -1 occur, so 0 may mean neutral.", column)
-        return USUAL[word]
+        return label
 
     def prefers_a(self, value: Any, column: str) -> bool | None:
         word = as_word(value)
@@ -77,14 +87,14 @@ class Labels:
             return False
         words = set()
         for word in (as_word(value) for value in values if not is_empty(value)):
-            if word not in USUAL and not names_winner:
+            if usual(word) is None and not names_winner:
                 return False
             words.add(word)
         words -= {*TIES, *_WINNERS} if names_winner else set()
-        if not words <= USUAL.keys() or {"0", "-1"} <= words:
+        if None in map(usual, words) or {"0", "-1"} <= words:
             return names_winner and not {True, False} <= set(map(self._as_set, words))
         affected = (word for word in words if word in self.mapped or as_number(word) is not None)
-        if all(self._as_set(word) == USUAL[word] for word in affected):
+        if all(self._as_set(word) == usual(word) for word in affected):
             return False
         if names_winner:
             return not (is_only_dataset and {True, False} <= set(map(self.mapped.get, words | {"0", "1"})))
@@ -94,6 +104,28 @@ class Labels:
         if word in self.mapped or self.threshold is None or (number := as_number(word)) is None:
             return self.mapped.get(word)
         return number >= self.threshold
+
+
+def usual(word: str) -> bool | None:
+    """What a label means with no settings."""
+    return _USUAL.get(word if word in _USUAL else undecorated(word))
+
+
+def undecorated(word: str) -> str:
+    """A thumb without its skin tone, caption or chat's colons, and `not helpful` as `unhelpful`."""
+    if code := _SHORTCODE.fullmatch(word):
+        return code[1]
+    thumbs = [thumb for thumb in "👍👎" if thumb in word]
+    return thumbs[0] if len(thumbs) == 1 and word.startswith(thumbs[0]) else _NEGATED.get(word, word)
+
+
+def complaint_mapping(column: str, words: Iterable[str]) -> str | None:
+    """The settings that read a column such as `thumbs_down`. None for any other."""
+    flags = [pair for pair in _FLAGS if set(pair) & set(words)] if is_complaint(column) else []
+    if not flags:
+        return None
+    bad, good = map(",".join, zip(*flags, strict=True))
+    return f"labels.desirable=[{good}] labels.undesirable=[{bad}]"
 
 
 def read_score(value: Any, column: str) -> float | None:

@@ -35,6 +35,7 @@ class Rules:
     labels: Labels
     bare_prompts: bool
     keeps_unrated: bool
+    repeats_question: bool
 
 
 class Row:

@@ -45,11 +45,18 @@ class Shapes:
         labels: LabelSettings | None = None,
         bare_prompts: bool = False,
         keeps_unrated: bool = False,
+        first_rows: Iterable[Record] = (),
     ) -> None:
         self.shapes = _WITH_BARE_PROMPTS if bare_prompts else _SHAPES
         self.columns = Columns(columns or {}, lambda fields: _shape_of(fields) not in (None, _pair_without_prompt))
-        self.rules = Rules(self.columns, Labels(labels or LabelSettings()), bare_prompts, keeps_unrated)
         self.fields_in = lru_cache(maxsize=64)(self.columns.fields_in)
+        repeats = self._repeat_questions(first_rows)
+        self.rules = Rules(self.columns, Labels(labels or LabelSettings()), bare_prompts, keeps_unrated, repeats)
+
+    def _repeat_questions(self, records: Iterable[Record]) -> bool:
+        """Whether all pairs begin with their question. One may by chance, as "Hi there!" does with "Hi"."""
+        pairs = [texts for record in records if (texts := _texts_of_pair(record, self.fields_in(tuple(record))))]
+        return len({question for question, *_ in pairs}) > 1 and all(map(_begin_with_question, pairs))
 
     def is_header(self, columns: Collection[str]) -> bool:
         return _shape_of(self.fields_in(tuple(columns)), self.shapes) is not None
@@ -90,13 +97,28 @@ def _pair(row: Row, fields: tuple[str, str] = ("chosen", "rejected")) -> Items:
 
 
 def _pair_with_prompt(row: Row) -> Items:
-    """Beside two whole transcripts, a `question` only repeats their start."""
-    column = row.columns["prompt"]
-    question, chosen = row.record[column], row.cell("chosen")[0]
-    is_whole = (
-        isinstance(question, str) and isinstance(chosen, str) and (chosen.startswith(question) or is_transcript(chosen))
-    )
-    return _pair_without_prompt(row) if is_whole and row.rules.columns.is_aliased("prompt", column) else _pair(row)
+    """Replies beside a `question` may be whole transcripts, or texts that begin with it."""
+    texts = _texts_of_pair(row.record, row.columns)
+    if not texts or not row.rules.columns.is_aliased("prompt", row.columns["prompt"]):
+        return _pair(row)
+    question, chosen, rejected = texts
+    if is_transcript(chosen):
+        return _pair_without_prompt(row)
+    if row.rules.repeats_question and _begin_with_question(texts):
+        parts = {"prompt": question, "chosen": chosen[len(question) :], "rejected": rejected[len(question) :]}
+        row.record = {**row.record, **{row.columns[field]: text for field, text in parts.items()}}
+    return _pair(row)
+
+
+def _texts_of_pair(record: Record, columns: Mapping[str, str]) -> tuple[str, str, str] | None:
+    match [record.get(columns.get(field, "")) for field in ("prompt", "chosen", "rejected")]:
+        case [str(question), str(chosen), str(rejected)] if chosen and rejected:
+            return question.rstrip(), chosen, rejected
+    return None
+
+
+def _begin_with_question(texts: tuple[str, str, str]) -> bool:
+    return all(text.startswith(texts[0]) for text in texts[1:])
 
 
 def _pair_without_prompt(row: Row) -> Items:
@@ -121,8 +143,8 @@ def _pair_without_prompt(row: Row) -> Items:
 
 def _from_conversations(row: Row, first: Turns, second: Turns, fields: tuple[str, str]) -> Example | Dropped:
     """The prompt ends where the last assistant turn that both reach begins."""
-    shared = 0
-    while shared < min(len(first), len(second)) - 1 and first[shared] == second[shared]:
+    shared, unmarked = 0, {"weight": None}  # No turn of a prompt is scored, whichever side says so.
+    while shared < min(len(first), len(second)) - 1 and first[shared] | unmarked == second[shared] | unmarked:
         shared += 1
     if not (first and second) or first[shared]["role"] != "assistant" or second[shared]["role"] != "assistant":
         return Dropped("prompts_differ" if first[shared:][:1] != second[shared:][:1] else "empty_reply")

@@ -4,15 +4,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, reduce
 from itertools import islice
 
 from halotune.console import printable, say
 from halotune.dataloaders.cells import is_empty
+from halotune.dataloaders.column_names import is_complaint
 from halotune.dataloaders.columns import NO_COLUMN, normal
 from halotune.dataloaders.example import BadRow, Dropped, Example, Kind, Record, Records, screened, without_replies
 from halotune.dataloaders.labels import Labels, UnknownLabel
 from halotune.dataloaders.locations import TEST_NAMES, Location, Table, locate
+from halotune.dataloaders.nested import with_inner_column
 from halotune.dataloaders.public import LAYOUTS, Rewritten
 from halotune.dataloaders.shapes import Shapes
 from halotune.dataloaders.spare_columns import SpareColumns
@@ -56,7 +58,7 @@ class Split:
         layouts = dict.fromkeys(map(tuple, self.table.first_rows))
         return {} if self._rewrite else {name: column for row in layouts for name, column in fields_in(row).items()}
 
-    def possible_labels(self) -> list[str]:
+    def possible_labels(self) -> dict[str, str]:
         return self._first_spare_columns().possible_labels()
 
     def notes(self) -> Iterator[str]:
@@ -73,8 +75,12 @@ class Split:
     def __iter__(self) -> Iterator[tuple[str, Example | Dropped]]:
         # What a public layout is rewritten into needs no mapping, and must not get one meant for another dataset.
         rewrite = self._rewrite
-        shapes = Shapes() if rewrite else Shapes(self._columns, self._labels, self.bare_prompts, self.keeps_unrated)
-        is_imitated = not (self.bare_prompts or self.keeps_unrated or self._declines_labels)
+        shapes = (
+            Shapes()
+            if rewrite
+            else Shapes(self._columns, self._labels, self.bare_prompts, self.keeps_unrated, self.table.first_rows)
+        )
+        is_imitated = not (rewrite or self.bare_prompts or self.keeps_unrated or self._declines_labels)
         spare = self._first_spare_columns(self._columns)
 
         @lru_cache(maxsize=64)
@@ -92,10 +98,9 @@ class Split:
                 continue
             try:
                 items, unused = list(shapes.read(record)), unused_in(tuple(record))
-                if unused and is_imitated and getattr(items[0], "kind", None) is Kind.DEMONSTRATION:
-                    spare.add(record, unused)
-                    if any(record.get(column) is not None for column in spare.with_bad_ratings):
-                        raise spare.refusal()
+                is_searched = is_imitated and getattr(items[0], "kind", None) is Kind.DEMONSTRATION
+                if is_searched and (column := spare.add(record, unused, shapes.fields_in(tuple(record)))):
+                    raise spare.refusal(column)
             except UnknownLabel as problem:
                 raise UsageError(f"{problem.at(place)} {self._values_in(problem.column)} {problem.ADVICE}") from None
             except BadRow as problem:
@@ -133,6 +138,8 @@ class Split:
     @cached_property
     def _labels(self) -> LabelSettings:
         column = self.fields.get("label")
+        if column and is_complaint(self.columns.get("label", "")) and not is_complaint(column):
+            return LabelSettings()  # The mapping for another dataset's `thumbs_down` would turn these labels round.
         values = (record.get(str(column)) for _, record in self.table.records())
         is_for_others = column and Labels(self.labels).are_for_other_data(
             values, "output_a" in self.fields, self.is_only_dataset
@@ -143,8 +150,9 @@ class Split:
         """Of the rows that have no feedback without them."""
         shapes, spare = Shapes(columns or self.columns), SpareColumns()
         for record in () if self._rewrite else self.table.first_rows:
-            if shapes.fields_in(tuple(record)).keys().isdisjoint(("label", "score", "scores", "chosen")):
-                spare.add(record, _unused(tuple(record), shapes))
+            fields = shapes.fields_in(tuple(record))
+            if fields.keys().isdisjoint(("label", "score", "scores", "chosen")):
+                spare.add(record, _unused(tuple(record), shapes), fields)
         return spare
 
     def _screened(self, example: Example) -> Example | Dropped:
@@ -196,8 +204,17 @@ def open_splits(settings: Settings, bare_prompts: bool = False) -> list[Split]:
 
     keeps_unrated = settings.mode == "label" and bool(settings.labelers)
     is_only_dataset = len({*settings.datasets, *(settings.test_datasets or ())}) == 1
+    inner = [column for column in settings.columns.values() if "." in str(column)]
     splits = [
-        Split(table, side, settings.columns, settings.labels, bare_prompts, keeps_unrated, is_only_dataset)
+        Split(
+            reduce(_with_inner_column, inner, table),
+            side,
+            settings.columns,
+            settings.labels,
+            bare_prompts,
+            keeps_unrated,
+            is_only_dataset,
+        )
         for table, side in found
     ]
     columns = {normal(column): column for split in splits for column in split.first_columns}
@@ -209,6 +226,10 @@ def open_splits(settings: Settings, bare_prompts: bool = False) -> list[Split]:
                 f"They have: {', '.join(columns.values())}."
             )
     return splits
+
+
+def _with_inner_column(table: Table, column: str) -> Table:
+    return replace(table, records=lambda: ((n, with_inner_column(record, column)) for n, record in table.records()))
 
 
 def _with_marked_test_rows(location: Location) -> Location:

@@ -92,7 +92,7 @@ def _without_feedback(place: str, item: Example | Dropped, split: Split, needs: 
     if needs.feedback != "pairs" and (columns := split.possible_labels()):
         raise UsageError(
             f"{place}: this row has no feedback, which this loss needs. If it is in the column "
-            f"{' or '.join(map(repr, columns))}, say so: columns.label={columns[0]}."
+            f"{' or '.join(map(repr, columns))}, say so: {next(iter(columns.values()))}."
         )
     return item
 

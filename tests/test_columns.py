@@ -1,6 +1,7 @@
 """Which columns are used, how labels are found and read, and what the output says of it."""
 
 import json
+import re
 
 import pytest
 
@@ -58,8 +59,16 @@ def test_other_names_for_columns(row, same):
     ("column", "good", "bad"),
     [
         ("rating", "thumbs_up", "thumbs_down"),
-        ("Bewertung", "👍", "👎"),
-        ("x", "thumbsUp", "thumbs-down"),
+        ("thumb", "thumbsUp", "thumbs-down"),
+        ("feedback", "helpful", "Not helpful"),
+        ("rating", "good", "poor"),
+        ("rating", "up", "down"),
+        ("feedback", "👍 Thumbs up", "👎 Thumbs down"),
+        ("reaction", "👍🏽", "👎🏽"),
+        ("reaction", ":+1::skin-tone-3:", ":thumbsdown:"),
+        ("feedback_score", 1, -1),
+        ("is_correct_answer", "yes", "no"),
+        ("thumbs_up_down", 1, 0),
         ("user_feedback", "positive", "negative"),
         ("isHelpful", True, False),
         ("vote", 1, -1),
@@ -78,6 +87,10 @@ def test_a_column_of_labels_is_used(read, column, good, bad):
         ("rating", ["thumbs_up", "neutral", "thumbs_down"]),
         ("stars", [5, 1, 4]),
         ("Note", ["good", "bad"]),
+        ("Bewertung", ["👍", "👎🏽"]),
+        ("rating", ["gut", "sehr schlecht"]),
+        ("feedback_score", [5, 1]),
+        ("verdict", [True, False]),
         ("thumbs_down", [False, True]),
         ("rating", ["thumbs_up"] * 4 + ["thumbs_down"]),
     ],
@@ -96,6 +109,16 @@ def test_a_column_that_may_hold_bad_ratings_is_named(read, refused, monkeypatch,
     [
         ("is_synthetic", [True, False]),
         ("id", [0, 1]),
+        ("correct_answer", ["yes", "no"]),
+        ("correct_answer", [0, 1, 2, 3]),
+        ("correct_label", [1, 0]),
+        ("correct", [0, 1, 2, 3]),
+        ("direction", ["up", "down", "left"]),
+        ("server_status", ["up", "down"]),
+        ("is_down", [True, False]),
+        ("rating", ["good", "excellent"]),
+        ("feedback", ["It was clear and short.", "Just what I had hoped for."]),
+        ("metadata", [{"id": 0, "state": "bad"}, {"id": 1, "rating": "thumbs_up"}]),
         ("sentiment", ["positive", "negative"]),
         ("rating", ["thumbs_up"] * 2),
         ("rating", [4, 5]),
@@ -106,6 +129,76 @@ def test_other_columns_leave_the_data_as_it_is(read, column, values):
     rows = rated(column, *values)
     bare = [{"prompt": row["prompt"], "completion": row["completion"]} for row in rows]
     assert read("sft", rows).job.data.corpus.digest == read("sft", bare).job.data.corpus.digest
+
+
+def advised(message):
+    """The settings that an error gives in full."""
+    found = dict(re.findall(r"((?:columns|labels)\.\w+)=(?!none)([\w.]*\w|\[[\w,]+\])", message))
+    return {name: value.strip("[]").split(",") if "[" in value else value for name, value in found.items()}
+
+
+@pytest.mark.parametrize(
+    ("column", "good", "bad"), [("thumbs_down", False, True), ("isDisliked", 0, 1), ("not_helpful", "no", "yes")]
+)
+def test_the_advice_for_a_complaint_keeps_the_good_replies(read, refused, column, good, bad):
+    rows = rated(column, good, bad)
+    settings = advised(refused("sft", rows))
+    assert verdicts(read("sft", rows, settings)) == [("0", True)]
+    assert advised(refused("kto", [{"prompt": "Q", "completion": "A"}, *rows])) == settings
+    named = {"columns.label": column}
+    assert named | advised(refused("sft", rows, named)) == settings
+
+
+def test_a_longer_name_is_a_complaint_only_if_it_is_not_negated(read, refused):
+    message = refused("sft", rated("clicked_thumbs_down", True), {"columns.label": "clicked_thumbs_down"})
+    assert "labels.desirable=[false] labels.undesirable=[true]" in message
+    assert verdicts(read("sft", rated("not_bad", True, False), {"columns.label": "not_bad"})) == [("0", True)]
+
+
+def test_a_complaints_mapping_leaves_another_datasets_labels_alone(read, tmp_path):
+    paths = [tiny.write_jsonl(tmp_path / f"{name}.jsonl", rated(name, True, False)) for name in ("disliked", "label")]
+    settings = {"columns.label": "disliked", "labels.desirable": [False], "labels.undesirable": [True]}
+    assert [row.desirable for row in read("kto", [], settings | {"datasets": paths}).rows] == [False, True, True, False]
+
+
+THUMBS = ("thumbs_up", "thumbs_down")
+INSIDE = {
+    "feedback.rating": rated("feedback", *({"rating": thumb} for thumb in THUMBS)),
+    "feedback.value": rated("feedback", [{"value": 1}], [{"value": 0}]),
+    "metadata.x": rated("metadata", *(json.dumps({"x": thumb}) for thumb in THUMBS)),
+    "metadata.user.rating": rated("metadata", *({"user": {"rating": thumb}} for thumb in THUMBS)),
+    "messages.rating": [
+        *({"messages": [user("Q"), bot(f"{i}") | {"rating": thumb}]} for i, thumb in enumerate(THUMBS)),
+        {"messages": [user("Q"), bot("2") | {"rating": "thumbs_down"}, user("R"), bot("3")]},
+    ],
+}
+
+
+@pytest.mark.parametrize("column", INSIDE)
+def test_a_rating_inside_a_cell_is_named_and_can_be_used(read, refused, column):
+    for loss in ("sft", "kto"):
+        message = refused(loss, INSIDE[column])
+        assert advised(message) == {"columns.label": column} and "loss=sft" not in message
+    assert verdicts(read("sft", INSIDE[column], {"columns.label": column})) == [("0", True)]
+
+
+def test_a_rating_that_judges_no_scored_reply_is_left_alone(read):
+    turns = [user("Q"), bot("A") | {"rating": "thumbs_down", "weight": 0}, user("R"), bot("👎") | {"name": "Bo"}]
+    rows = [{"messages": turns}, {"prompt": "Rate it.", "completion": '{"rating": "bad", "a": 1, "b": 2}'}]
+    assert len(read("sft", rows).rows) == 2
+
+
+def test_whether_replies_repeat_the_question_is_decided_for_the_file(read):
+    def pairs(column, *rows):
+        return read("dpo", [dict(zip((column, "chosen", "rejected"), row, strict=True)) for row in rows]).rows
+
+    by_chance = [("Hi", "Hi there! How can I help?", "Hi there! Go away."), ("Hello", "Hello! Yes?", "What?")]
+    for rows in (by_chance, by_chance[:1], by_chance[1:]):
+        assert pairs("question", *rows) == pairs("prompt", *rows)
+    repeated = [("2 + 2?", "2 + 2? It is 4", "2 + 2? It is 5"), ("Sky? ", "Sky? Blue", "Sky? Red")]
+    assert pairs("question", *repeated) == pairs(
+        "prompt", ("2 + 2?", " It is 4", " It is 5"), ("Sky?", " Blue", " Red")
+    )
 
 
 def test_a_column_that_first_appears_late(read, monkeypatch, tmp_path):

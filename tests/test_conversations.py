@@ -56,6 +56,15 @@ def test_marks_that_change_nothing_leave_the_digest_alone():
     assert b'"No idea.", "weight": 0}' in texts(chat({"weight": 0}), label=True)[0]
 
 
+@pytest.mark.parametrize("side", ["chosen", "rejected"])
+@pytest.mark.parametrize("mark", [{"loss": False}, {"weight": 0}], ids=str)
+def test_a_shared_turn_may_be_marked_on_one_side_of_a_pair(side, mark):
+    unmarked = {name: [*chat({})[:-1], bot(name)] for name in ("chosen", "rejected")}
+    item = example(unmarked | {side: [*chat(mark)[:-1], bot(side)]})
+    assert said(item) == ["chosen", "rejected"] and len(item.prompt) == 5
+    assert "weight" in mark or canonical_texts(item) == canonical_texts(example(unmarked))
+
+
 def test_a_turn_that_is_marked_in_part_is_refused():
     with pytest.raises(BadRow, match="only part of a turn"):
         example({"messages": chat({"train_detail": [{"train": False}, {"train": True}]})})
