@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 from halotune.dataloaders.columns import NO_COLUMN, normal
 from halotune.dataloaders.labels import Labels
 from halotune.dataloaders.locations import is_loader, locate
+from halotune.dataloaders.nested import with_inner_column
 from halotune.dataloaders.shapes import Shapes
 from halotune.errors import UsageError, did_you_mean
 from halotune.paths import absolute_dataset
@@ -78,6 +79,8 @@ def _inherit_reading(composed: dict[str, Any], trained: dict[str, Any], are_labe
         shapes = Shapes(columns, bare_prompts=True)
         locations = [locate(item, shapes.is_header) for item in items]
         rows = [row for found in locations for table in (*found.train, *found.test) for row in table.first_rows]
+        for inner in (name for name in columns.values() if "." in str(name)):
+            rows = [with_inner_column(row, inner) for row in rows]
         present = {NO_COLUMN, *(normal(name) for row in rows for name in row)}
         columns = {field: name for field, name in columns.items() if normal(name) in present} | typed
         values = (row.get(shapes.fields_in(tuple(row)).get("label", "")) for row in rows)

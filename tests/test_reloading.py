@@ -196,3 +196,13 @@ def test_another_safetensors_file_does_not_let_a_pickled_adapter_load(fails, cop
     torch.save(load_file(weights), copied / "adapter_model.bin")
     weights.rename(copied / "other.safetensors")
     assert "model.allow_pickle=true" in fails("sft", PAIRS, PLAINLY | {"model.load_from": copied})
+
+
+def test_new_data_is_read_with_the_runs_label_inside_a_cell(train, run_mode, tmp_path):
+    rows = [
+        {"prompt": row["prompt"], "completion": row["completion"], "meta": {"ok": row["label"]}}
+        for row in tiny.as_binary(tiny.sample_pairs(5))
+    ]
+    run = train("kto", rows[:4], PLAINLY | {"columns.label": "meta.ok"})
+    new = {"model.load_from": run.folder, "test_datasets": [tiny.write_jsonl(tmp_path / "new.jsonl", rows[4:])]}
+    assert run_mode("eval", None, new).json("data_report.json")["test"]["undesirable"] == 3
