@@ -13,8 +13,8 @@ from datasets import load_dataset
 from peft import LoraConfig
 from transformers import BitsAndBytesConfig
 
-# On a CPU, padding costs more than a large batch gains. KTO's KL estimate needs two rows.
-FASTEST_ON_CPU = {"sft": 1, "dpo": 1, "kto": 2}
+# On a CPU, padding costs more than a large batch gains. KTO's KL estimate needs two rows, and only SFT can sort rows.
+FASTEST_ON_CPU = {"sft": 4, "dpo": 1, "kto": 2}
 TRLS_DEFAULT_MICROBATCH = 8
 
 
@@ -68,8 +68,9 @@ def make_trainer(
 def train(loss: str, tuning: str, prepare: bool, **task: Any) -> None:
     is_tuned = tuning == "fastest"
     microbatch = FASTEST_ON_CPU[loss] if is_tuned and not torch.cuda.is_available() else TRLS_DEFAULT_MICROBATCH
-    n_processes = os.cpu_count() if prepare and is_tuned else None
-    trainer = make_trainer(loss, microbatch=microbatch, is_tuned=is_tuned, dataset_num_proc=n_processes, **task)
+    task |= {"dataset_num_proc": os.cpu_count()} if prepare and is_tuned else {}
+    task |= {"train_sampling_strategy": "group_by_length"} if loss == "sft" and is_tuned else {}
+    trainer = make_trainer(loss, microbatch=microbatch, is_tuned=is_tuned, **task)
     if not prepare:
         trainer.train()
         trainer.save_model()
