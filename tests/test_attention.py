@@ -97,7 +97,7 @@ def variable_length(query, key, value, query_ends, key_ends, max_queries, max_ke
 
 
 @pytest.mark.parametrize("window", [None, 4096])
-@pytest.mark.parametrize("library", ["flash-attn", "torch 2.11", "torch 2.13"])
+@pytest.mark.parametrize("library", ["flash-attn", "torch 2.11", "torch 2.16"])
 def test_the_inputs_to_the_variable_length_kernels(monkeypatch, library, window):
     def flash_attn(*inputs, softmax_scale, causal, window_size, softcap):
         assert causal and softcap == 0
