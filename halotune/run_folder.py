@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +68,10 @@ class RunFolder:
 
     def read(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""
-        path, parse = self.path / name, yaml.safe_load if name.endswith(".yaml") else json.loads
+        path, parse = (
+            self.path / name,
+            partial(yaml.load, Loader=yaml.CSafeLoader) if name.endswith(".yaml") else json.loads,
+        )
         try:
             return dict(parse(path.read_text(encoding="utf-8"))) if path.is_file() else {}
         except (ValueError, TypeError, yaml.YAMLError):

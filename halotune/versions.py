@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Iterator
+from functools import cache
 from importlib.metadata import PackageNotFoundError, requires, version
 from pathlib import Path
 
@@ -20,11 +21,15 @@ PACKAGES = (
 )
 
 
+# Reading a package's metadata is slow, and a sweep would do it for every run.
+_version, _requires = cache(version), cache(requires)
+
+
 def package_versions() -> dict[str, str]:
     versions = {}
     for package in PACKAGES:
         try:
-            versions[package] = version(package)
+            versions[package] = _version(package)
         except PackageNotFoundError:
             continue
     return versions
@@ -33,7 +38,7 @@ def package_versions() -> dict[str, str]:
 def known_conflicts() -> Iterator[str]:
     """Where one of these packages is installed in a version that another says it cannot work with."""
     installed = package_versions()
-    declared = {name: requires(name) or [] for name in installed}
+    declared = {name: _requires(name) or [] for name in installed}
     project = Path(__file__).parent.parent / "pyproject.toml"
     if "halotune" not in declared and project.exists():  # A checkout that runs without being installed.
         declared["halotune"] = tomllib.loads(project.read_text(encoding="utf-8"))["project"]["dependencies"]

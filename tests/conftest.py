@@ -9,6 +9,7 @@ os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "CUDA_
 
 import numpy as np
 import pytest
+from hydra._internal.hydra import Hydra
 from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
@@ -16,6 +17,9 @@ from halotune.cli import main
 from halotune.job import plan_job
 from tests import tiny
 from tests.runs import Run, overrides
+
+# Hydra composes each command twice, once just to look for hydra.mode, and that is a fifth of a tiny run's time.
+Hydra.get_mode = lambda *_, **__: None
 
 ReadRow = namedtuple("ReadRow", "prompt reply desirable tokens")
 
