@@ -1,4 +1,4 @@
-# halotune/settings.py holds the defaults. A key added here changes a default for this checkout.
+# halotune/settings/schema.py holds the defaults. A key added here changes a default for this checkout.
 defaults:
   - defaults_of_settings
   - loss: null

@@ -7,33 +7,33 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from halotune.core.errors import UsageError
 from halotune.dataloaders.advantages import with_advantages
-from halotune.dataloaders.cache import cached_corpus
+from halotune.dataloaders.batching.sampler import BatchSampler, Step
 from halotune.dataloaders.conversations import History
-from halotune.dataloaders.corpus import Corpus
-from halotune.dataloaders.encoding import Encoder
-from halotune.dataloaders.plan import Plan, Step
 from halotune.dataloaders.report import count_side
-from halotune.dataloaders.sources import Side, Split, say_how_read
+from halotune.dataloaders.sources import Split, SplitName, say_how_read
 from halotune.dataloaders.splits import Sides, nothing_held_out, split_rows, thinned
+from halotune.dataloaders.store.cache import cached_corpus
+from halotune.dataloaders.store.corpus import Corpus
+from halotune.dataloaders.store.writer import Needs, write_corpus
+from halotune.dataloaders.tokenization.encoding import Encoder
+from halotune.dataloaders.tokenization.truncation import Limits
 from halotune.dataloaders.tokens import Indices
-from halotune.dataloaders.truncation import Limits
-from halotune.dataloaders.writer import Needs, write_corpus
-from halotune.errors import UsageError
-from halotune.settings import Settings
+from halotune.settings import DataSettings
 
 
 @dataclass(frozen=True)
 class Dataset:
     corpus: Corpus
-    plan: Plan
+    plan: BatchSampler
     evaluation: Step | None
     report: dict[str, dict[str, Any]]
     unused_columns: list[str]
     sides: Sides
 
 
-def load_corpus(settings: Settings, splits: list[Split], encoder: Encoder, limits: Limits) -> Corpus:
+def load_corpus(settings: DataSettings, splits: list[Split], encoder: Encoder, limits: Limits) -> Corpus:
     needs = Needs(settings.loss.feedback, settings.loss.head == "reward")
     say_how_read(splits)
     tables = [(split.table.fingerprint(), split.side, split.is_only_dataset) for split in splits]
@@ -42,7 +42,7 @@ def load_corpus(settings: Settings, splits: list[Split], encoder: Encoder, limit
 
 
 def prepare_dataset(
-    settings: Settings,
+    settings: DataSettings,
     corpus: Corpus,
     limits: Limits,
     model_limit: int | None,
@@ -56,7 +56,7 @@ def prepare_dataset(
     if not len(examples["train"]) and settings.is_for_training:
         reasons = ", ".join(f"{count} for {reason}" for reason, count in report["train"]["dropped"].items())
         cause = f"Every row was dropped: {reasons}."
-        if sides.is_test.all() and (rows["side"] == Side.EITHER).any():
+        if sides.is_test.all() and (rows["side"] == SplitName.EITHER).any():
             cause = "Every row was held out by an earlier run, or is in the test data. test_fraction=0 trains on them."
         raise UsageError(f"datasets: nothing is left to train on. {cause}")
     if not len(examples[used]):
@@ -72,8 +72,8 @@ def prepare_dataset(
             "For one reply a prompt, use loss=kto or loss=ppo."
         )
 
-    def plan(side: str, n_examples: int) -> Plan:
-        return Plan(
+    def plan(side: str, n_examples: int) -> BatchSampler:
+        return BatchSampler(
             rows,
             examples[side],
             batch_size=settings.model.batch_size,
@@ -85,20 +85,13 @@ def prepare_dataset(
         )
 
     n_evaluated = min(settings.n_eval_examples, len(examples["test"]))
-    if settings.follows_evaluation and not n_evaluated:
-        raise UsageError(
-            "schedule=plateau and early stopping follow held-out figures, but nothing is evaluated. "
-            "Raise test_fraction or n_eval_examples, or set test_datasets."
-            + " What an earlier run trained on is never held out."
-            * bool(history)
-        )
     evaluation = plan("test", n_evaluated).as_one_step() if n_evaluated else None
     n_trained = settings.n_examples or settings.n_epochs * len(examples["train"])
     return Dataset(corpus, plan("train", n_trained), evaluation, report, corpus.unused_columns, sides)
 
 
 def _select(
-    settings: Settings, corpus: Corpus, is_test: NDArray[np.bool_]
+    settings: DataSettings, corpus: Corpus, is_test: NDArray[np.bool_]
 ) -> tuple[dict[str, Indices], dict[str, dict[str, int]]]:
     """Each side's examples, and how many rows it lost for each reason."""
     rows = corpus.rows

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Literal
+from typing import Any
 
 # Far above what real data has. A row past one of these is refused before any time is spent on it.
 MAX_ROW_BYTES = 4_000_000
@@ -19,9 +19,6 @@ Records = Iterator[tuple[int, Record]]
 
 Message = dict[str, Any]
 Turns = tuple[Message, ...]
-
-Feedback = Literal["demonstrations", "pairs", "labels", "scores"]
-"""What a loss learns from: good replies alone, chosen against rejected, replies marked good or bad, or scores."""
 
 
 class Kind(IntEnum):

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from halotune.core.errors import UsageError
 from halotune.dataloaders.conversations import LINK, History, links_of
-from halotune.dataloaders.corpus import ROW
 from halotune.dataloaders.example import BadRow, Dropped, Example, Kind, canonical_texts, without_replies
-from halotune.dataloaders.messages import resembles_messages
-from halotune.dataloaders.sources import Side, Split, say_how_read
+from halotune.dataloaders.formats.messages import resembles_messages
+from halotune.dataloaders.sources import Split, SplitName, say_how_read
 from halotune.dataloaders.splits import nothing_held_out, split_rows
-from halotune.errors import UsageError
-from halotune.settings import Settings
+from halotune.dataloaders.store.corpus import ROW
+from halotune.settings import SourceSettings
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,21 +57,21 @@ class Prompt:
 
 
 def examples_in(
-    splits: list[Split], settings: Settings, dropped: Counter[str], history: History | None = None
+    splits: list[Split], settings: SourceSettings, dropped: Counter[str], history: History | None = None
 ) -> Iterator[tuple[str, Example]]:
     """Those of `settings.split`: all but a dataset's own test rows, or just the rows that training holds out."""
     say_how_read(splits)
     if settings.split == "train":
-        yield from _examples([split for split in splits if split.side != Side.TEST] or splits, dropped)
+        yield from _examples([split for split in splits if split.side != SplitName.TEST] or splits, dropped)
         return
-    yield from _examples([split for split in splits if split.side == Side.TEST], dropped)
-    if undivided := [split for split in splits if split.side == Side.EITHER]:
+    yield from _examples([split for split in splits if split.side == SplitName.TEST], dropped)
+    if undivided := [split for split in splits if split.side == SplitName.EITHER]:
         keys = _held_out_keys(splits, settings, history)
         yield from (item for item in _examples(undivided, Counter()) if Prompt.of(*item).key in keys)
 
 
 def read_prompts(
-    splits: list[Split], settings: Settings, limit: int | None, dropped: Counter[str], history: History | None
+    splits: list[Split], settings: SourceSettings, limit: int | None, dropped: Counter[str], history: History | None
 ) -> list[Prompt]:
     """The distinct prompts in file order. Of more than `limit`, the seed picks some, unless shuffle=false."""
     prompts = _distinct(examples_in(splits, settings, dropped, history))
@@ -87,7 +87,7 @@ def prompts_with_keys(splits: list[Split], keys: Iterable[int], needs_references
     wanted, missing = set(keys), set(keys)
 
     def found() -> Iterator[tuple[str, Example]]:
-        for place, example in _examples([split for split in splits if split.side != Side.TRAIN], Counter()):
+        for place, example in _examples([split for split in splits if split.side != SplitName.TRAIN], Counter()):
             if (key := Prompt.of(place, example).key) in wanted:
                 missing.discard(key)
                 yield place, example
@@ -116,11 +116,11 @@ def _examples(splits: list[Split], dropped: Counter[str]) -> Iterator[tuple[str,
                 yield place, item
 
 
-def _held_out_keys(splits: list[Split], settings: Settings, history: History | None) -> set[int]:
+def _held_out_keys(splits: list[Split], settings: SourceSettings, history: History | None) -> set[int]:
     """Splits as training does, which never sees a prompt that has no reply."""
     links: list[tuple[int, int, bool]] = []
 
-    def entries() -> Iterator[tuple[int, Side, Kind, bool]]:
+    def entries() -> Iterator[tuple[int, SplitName, Kind, bool]]:
         for split in splits:
             for place, example in _examples([split], Counter()):
                 key = Prompt.of(place, example).key
@@ -131,4 +131,4 @@ def _held_out_keys(splits: list[Split], settings: Settings, history: History | N
     is_bare = rows["kind"] == Kind.PROMPT
     rows = rows if is_bare.all() or (history and not history.lacks_last_run) else rows[~is_bare]
     is_test = split_rows(rows, np.array(links, LINK), settings, history).is_test
-    return set(rows["prompt_key"][is_test & (rows["side"] == Side.EITHER)].tolist())
+    return set(rows["prompt_key"][is_test & (rows["side"] == SplitName.EITHER)].tolist())

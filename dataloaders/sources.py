@@ -7,24 +7,24 @@ from enum import IntEnum
 from functools import cached_property, lru_cache, reduce
 from itertools import islice
 
-from halotune.console import printable, say
-from halotune.dataloaders.cells import is_empty
-from halotune.dataloaders.column_names import is_complaint
-from halotune.dataloaders.columns import NO_COLUMN, normal
+from halotune.core.console import log, printable
+from halotune.core.errors import UsageError, did_you_mean, first_line
 from halotune.dataloaders.example import BadRow, Dropped, Example, Kind, Record, Records, screened, without_replies
-from halotune.dataloaders.labels import Labels, UnknownLabel
-from halotune.dataloaders.locations import TEST_NAMES, Location, Table, locate
-from halotune.dataloaders.nested import with_inner_column
-from halotune.dataloaders.public import LAYOUTS, Rewritten
-from halotune.dataloaders.shapes import Shapes
-from halotune.dataloaders.spare_columns import SpareColumns
-from halotune.errors import UsageError, did_you_mean, first_line
-from halotune.settings import LabelSettings, Settings
+from halotune.dataloaders.formats.column_names import is_complaint
+from halotune.dataloaders.formats.columns import NO_COLUMN, normal
+from halotune.dataloaders.formats.labels import Labels, UnknownLabel
+from halotune.dataloaders.formats.nested import with_inner_column
+from halotune.dataloaders.formats.parser import Shapes
+from halotune.dataloaders.formats.unused_columns import SpareColumns
+from halotune.dataloaders.readers.cells import is_empty
+from halotune.dataloaders.readers.locations import TEST_NAMES, Location, Table, locate
+from halotune.dataloaders.readers.public import LAYOUTS, Rewritten
+from halotune.settings import LabelSettings, SourceSettings
 
 ROWS_SEARCHED_FOR_LABELS = 100_000
 
 
-class Side(IntEnum):
+class SplitName(IntEnum):
     TRAIN = 0
     TEST = 1
     EITHER = 2
@@ -34,7 +34,7 @@ class Side(IntEnum):
 @dataclass(frozen=True)
 class Split:
     table: Table
-    side: Side
+    side: SplitName
     columns: dict[str, str]
     labels: LabelSettings
     bare_prompts: bool = False
@@ -180,7 +180,7 @@ class Split:
 def say_how_read(splits: list[Split]) -> None:
     for split in splits:
         for note in split.notes():
-            say(printable(f"{split.table.name}: {note}"))
+            log(printable(f"{split.table.name}: {note}"))
 
 
 def _unused(columns: tuple[str, ...], shapes: Shapes) -> list[str]:
@@ -188,21 +188,20 @@ def _unused(columns: tuple[str, ...], shapes: Shapes) -> list[str]:
     return [column for column in columns if column not in used and normal(column) != "split"]
 
 
-def open_splits(settings: Settings, bare_prompts: bool = False) -> list[Split]:
+def open_splits(settings: SourceSettings, bare_prompts: bool = False, keeps_unrated: bool = False) -> list[Split]:
     is_header = Shapes(settings.columns, bare_prompts=bare_prompts).is_header
-    found: list[tuple[Table, Side]] = []
+    found: list[tuple[Table, SplitName]] = []
     for item in settings.datasets:
         location = _with_marked_test_rows(locate(item, is_header))
         if not location.train and settings.is_for_training:
             raise UsageError(f"datasets: {item} has only test data. Name its files one by one to train on them.")
         has_test = location.test or settings.test_datasets is not None
-        found += [(table, Side.TRAIN if has_test else Side.EITHER) for table in location.train]
-        found += [(table, Side.TEST) for table in location.test if settings.test_datasets is None]
+        found += [(table, SplitName.TRAIN if has_test else SplitName.EITHER) for table in location.train]
+        found += [(table, SplitName.TEST) for table in location.test if settings.test_datasets is None]
     for item in settings.test_datasets or ():
         location = _with_marked_test_rows(locate(item, is_header))
-        found += [(table, Side.TEST) for table in location.test or location.train]
+        found += [(table, SplitName.TEST) for table in location.test or location.train]
 
-    keeps_unrated = settings.mode == "label" and bool(settings.labelers)
     is_only_dataset = len({*settings.datasets, *(settings.test_datasets or ())}) == 1
     inner = [column for column in settings.columns.values() if "." in str(column)]
     splits = [

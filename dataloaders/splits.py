@@ -7,12 +7,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from halotune.core.errors import UsageError
 from halotune.dataloaders.conversations import Conversations, History, Keys, Mask
 from halotune.dataloaders.example import Kind
-from halotune.dataloaders.sources import Side
+from halotune.dataloaders.sources import SplitName
 from halotune.dataloaders.tokens import Indices
-from halotune.errors import UsageError
-from halotune.settings import Settings
+from halotune.settings import SourceSettings
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,15 @@ class Sides:
 
 
 def split_rows(
-    rows: NDArray, links: NDArray, settings: Settings, history: History | None, by_prompt: bool = False
+    rows: NDArray, links: NDArray, settings: SourceSettings, history: History | None, by_prompt: bool = False
 ) -> Sides:
     """`history` is None unless the model is a run's. `by_prompt` is how releases up to 0.2.0 split.
 
     To train, `test_fraction` of the data is drawn. A run's model is tested on all that it has not seen.
     """
     keys, earlier = rows["prompt_key"], history or History()
-    conversations, is_open = Conversations(keys, links, earlier), rows["side"] == Side.EITHER
-    is_test, is_train = rows["side"] == Side.TEST, rows["side"] == Side.TRAIN
+    conversations, is_open = Conversations(keys, links, earlier), rows["side"] == SplitName.EITHER
+    is_test, is_train = rows["side"] == SplitName.TEST, rows["side"] == SplitName.TRAIN
     was_trained = conversations.reaching(earlier.trained, earlier.contexts)
     was_trained |= is_open & earlier.is_outdated(keys)
     is_free = is_open & ~np.isin(keys, keys[is_train])

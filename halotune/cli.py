@@ -19,14 +19,15 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from halotune.console import speaks
-from halotune.errors import HalotuneError, UsageError, did_you_mean, first_line
-from halotune.inheritance import with_runs_settings
-from halotune.launch.leaving import exit_at_once
-from halotune.settings import ExportSettings, ReportSettings, Settings, dotted
-from halotune.user_code import is_import_path
-from halotune.validation import check_settings, check_some_settings, defaults
-lazy from halotune.modes import start
+from halotune.core.console import is_rank_zero
+from halotune.core.errors import HalotuneError, UsageError, did_you_mean, first_line
+from halotune.core.user_code import is_import_path
+from halotune.runs.saved_config import with_runs_settings
+from halotune.runs.settings import ExportSettings, ReportSettings, Settings
+from halotune.runs.validation import check_settings, check_some_settings, defaults
+from halotune.runtime.hard_exit import hard_exit
+from halotune.settings import dotted
+lazy from halotune.api import start
 lazy from halotune.report.page import compare_runs
 
 ConfigStore.instance().store(name="defaults_of_settings", node=defaults())
@@ -104,7 +105,7 @@ def main(arguments: list[str] | None = None) -> None:
     with reporting():
         _hydra_program()
     if arguments is None and os.environ.get("WORLD_SIZE", "1") != "1":
-        exit_at_once(0)
+        hard_exit(0)
 
 
 @contextmanager
@@ -119,7 +120,7 @@ def reporting() -> Iterator[None]:
             raise UsageError(_hydra_complaint(error)) from None
     except HalotuneError as error:
         is_nodes_first = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0"
-        if speaks() or (getattr(error, "is_of_one_node", False) and is_nodes_first):
+        if is_rank_zero() or (getattr(error, "is_of_one_node", False) and is_nodes_first):
             print(f"halotune: {error}", file=sys.stderr)
         else:  # The first process has the same error. Leaving at once could get it ended before it has said so.
             time.sleep(5)

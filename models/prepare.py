@@ -10,9 +10,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from halotune.errors import TrainingError, UsageError
-from halotune.models import loreft, quantization
-from halotune.models.adapters import attach_adapter
+from halotune.core.errors import TrainingError, UsageError
+from halotune.models import quantization
+from halotune.models.adapters import loreft
+from halotune.models.adapters.peft_methods import attach_adapter
 from halotune.models.blocks import Checkpointing, find_blocks
 from halotune.models.scalar_heads import REWARD_WEIGHT, ValueHead, start_reward_head
 from halotune.models.scorer import Scorer

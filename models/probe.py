@@ -11,22 +11,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halotune.console import say
-from halotune.dataloaders.packing import Batch, Packer
+from halotune.core.console import log
+from halotune.core.errors import UsageError, first_line
+from halotune.dataloaders.batching.packing import PackedBatch, Packer
 from halotune.dataloaders.tokens import Row, ids_of
-from halotune.errors import UsageError, first_line
-from halotune.models import kernels
-from halotune.models.attention import Call
-from halotune.models.devices import is_out_of_memory
-from halotune.models.scorer import Path, Scorer, logps_of
+from halotune.models.attention import kernels
+from halotune.models.attention.shared_prefix import Call
+from halotune.models.scorer import ForwardMode, Scorer, logps_of
+from halotune.runtime.devices import is_out_of_memory
 
 # The root-mean-square error allowed, as a share of the values' own spread.
 MODEL_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
 KERNEL_TOLERANCE = {torch.float32: 1e-2, torch.float16: 0.01, torch.bfloat16: 0.04}  # fp32 may be run as TF32.
 
-AS_WRITTEN = Path("padded", "eager", own_logits=True, own_modules=True)
+AS_WRITTEN = ForwardMode("padded", "eager", own_logits=True, own_modules=True)
 
-Run = Callable[[Batch], Tensor]
+Run = Callable[[PackedBatch], Tensor]
 
 
 class Mismatch(Exception):
@@ -49,7 +49,7 @@ def choose_path(scorer: Scorer, run: Run, choice: str, agreed: Callable[[bool], 
         if agreed(problem is None):
             scorer.take(path)
             if reason and choice == "auto":
-                say(f"Attention: using {path.attention}, because {reason}.")
+                log(f"Attention: using {path.attention}, because {reason}.")
             return
         reason = reason or f"{path.attention} does not suit this model and device ({problem or 'on another process'})"
     if choice in ("auto", "padded"):
@@ -69,13 +69,13 @@ def sample_rows(vocabulary: int) -> list[Row]:
     return [[np.concatenate([~question, reply])] for question, reply in parts]
 
 
-def _candidates(scorer: Scorer, choice: str) -> Iterator[Path]:
+def _candidates(scorer: Scorer, choice: str) -> Iterator[ForwardMode]:
     if choice == "auto":
         if kernels.is_ampere_or_later(scorer.device) and scorer.dtype != torch.float32:
-            yield from (Path("flash"), Path("flex"))
-        yield Path("sdpa")
+            yield from (ForwardMode("flash"), ForwardMode("flex"))
+        yield ForwardMode("sdpa")
     elif choice != "padded":
-        yield Path(choice)
+        yield ForwardMode(choice)
         return
     own = scorer.own_path
     yield from dict.fromkeys([own, replace(own, own_logits=True), AS_WRITTEN])
@@ -91,7 +91,7 @@ class _Probe:
         self.expected = cache(self._own_results)
         self.chain_calls = cache(self._check_chains)
 
-    def check(self, path: Path) -> None:
+    def check(self, path: ForwardMode) -> None:
         if path.attention == "padded":
             self._compare(self._scores(path))
             return
@@ -114,7 +114,7 @@ class _Probe:
         self.expected()
         calls = self.scorer.calls = []
         try:
-            scores = self._scores(Path("sdpa"))
+            scores = self._scores(ForwardMode("sdpa"))
         finally:
             self.scorer.calls = None
         _check_options(calls, self.scorer.config)
@@ -131,11 +131,11 @@ class _Probe:
             return embedded.index_fill(1, torch.arange(n_first, device=embedded.device), torch.nan)
 
         with self.scorer.base.get_input_embeddings().register_forward_hook(poison):
-            scores = self._scores(Path("sdpa"), apart)
+            scores = self._scores(ForwardMode("sdpa"), apart)
         if scores.isnan().all():
             raise Mismatch("it mixes positions outside attention")
 
-    def _scores(self, path: Path, rows: list[Row] | None = None) -> Tensor:
+    def _scores(self, path: ForwardMode, rows: list[Row] | None = None) -> Tensor:
         self.scorer.take(path)
         with torch.no_grad(), _computing_in(self.scorer, self.dtype):
             return logps_of(self.run(self.scorer.packer().pack(rows or self.rows)))

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 
-from halotune.errors import UsageError
-from halotune.models.devices import working_dtype
+from halotune.core.errors import UsageError
+from halotune.runtime.devices import working_dtype
 
 
 def require_bitsandbytes(setting: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from halotune.models import loreft
+from halotune.models.adapters import loreft
 from halotune.models.prepare import load_base, with_additions
 from halotune.models.source import find_saved
 from halotune.settings import ModelSettings

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
-from halotune.errors import UsageError
+from halotune.core.errors import UsageError
 
 REWARD_WEIGHT = "score.weight"
 

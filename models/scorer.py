@@ -10,19 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from halotune.dataloaders.packing import Batch, Packer
-from halotune.models import attention
+from halotune.dataloaders.batching.packing import PackedBatch, Packer
+from halotune.models.adapters.loreft import find_prompts_itself
+from halotune.models.attention import shared_prefix
+from halotune.models.attention.kernels import KERNELS, Layout
+from halotune.models.attention.rotary import rope_switch, switching_by_row
 from halotune.models.blocks import find_blocks
-from halotune.models.devices import to_device
-from halotune.models.head import chunked_logps, picked_logps
-from halotune.models.kernels import KERNELS, Layout
-from halotune.models.loreft import find_prompts_itself
-from halotune.models.rotary import rope_switch, switching_by_row
-from halotune.models.shortcuts import Shortcuts
+from halotune.models.fused.fuse import Shortcuts
+from halotune.models.fused.head import chunked_logps, picked_logps
+from halotune.runtime.devices import to_device
 
 
 @dataclass(frozen=True)
-class Path:
+class ForwardMode:
     attention: str
     """A kernel on the shared-prefix path, or `padded`."""
     own_attention: str = "eager"
@@ -45,16 +45,16 @@ class Scorer(nn.Module):
         self.output_shape = (2,) if hasattr(base, "value_head") else ()
         self.device = torch.device("cpu")
         self.loaded_attention = base.config._attn_implementation
-        self.path = Path("padded", self.loaded_attention, own_logits=True)
+        self.path = ForwardMode("padded", self.loaded_attention, own_logits=True)
         self.shortcuts = Shortcuts(find_blocks(base))
-        self.calls: list[attention.Call] | None = None
+        self.calls: list[shared_prefix.Call] | None = None
         # A back end may change these: whether it hands the model 16-bit copies of its weights, and whether a head
         # that must be called as a module is called a fixed number of times.
         self.casts_weights = False
         self.head_calls: int | None = None
 
-    def take(self, path: Path) -> None:
-        wanted = path.own_attention if path.attention == "padded" else attention.IMPLEMENTATION
+    def take(self, path: ForwardMode) -> None:
+        wanted = path.own_attention if path.attention == "padded" else shared_prefix.IMPLEMENTATION
         if self.base._can_set_attn_implementation():
             self.base.set_attn_implementation(wanted)
         self.path, self.shortcuts.enabled = path, not path.own_modules
@@ -66,16 +66,16 @@ class Scorer(nn.Module):
         return Packer(self.path.attention != "padded", rope_switch(self.config), ends)
 
     @property
-    def own_path(self) -> Path:
+    def own_path(self) -> ForwardMode:
         """The model's own attention. Some versions' SDPA leaves a soft cap out, which short rows would not show."""
-        return Path(
+        return ForwardMode(
             "padded", "eager" if getattr(self.config, "attn_logit_softcapping", None) else self.loaded_attention
         )
 
-    def forward(self, task: Batch | Callable[[Any], Any]) -> Any:
+    def forward(self, task: PackedBatch | Callable[[Any], Any]) -> Any:
         """A function is called with the plain model. It comes through here because back ends gather weights here."""
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            return self._outputs(task) if isinstance(task, Batch) else self._lend_to(task)
+            return self._outputs(task) if isinstance(task, PackedBatch) else self._lend_to(task)
 
     def _lend_to(self, function: Callable[[Any], Any]) -> Any:
         with ExitStack() as stack:
@@ -85,14 +85,14 @@ class Scorer(nn.Module):
                 stack.callback(find_prompts_itself(self.base))
             return function(self.base)
 
-    def _outputs(self, batch: Batch) -> Tensor:
+    def _outputs(self, batch: PackedBatch) -> Tensor:
         """[scored], in fp32, row after row: log-probabilities, or rewards. With a value head, [scored, 2]."""
         moved = partial(to_device, device=self.device)
         inputs: dict[str, Any] = {"input_ids": moved(batch.input_ids), "use_cache": False}
         if batch.chains:
             layout = Layout(batch.chains, self.device)
             inputs["position_ids"] = moved(batch.position_ids)
-            inputs["chain_attention"] = attention.ChainAttention(KERNELS[self.path.attention], layout, self.calls)
+            inputs["chain_attention"] = shared_prefix.ChainAttention(KERNELS[self.path.attention], layout, self.calls)
         if hasattr(self.base, "loreft"):
             self.base.loreft.positions = moved(batch.edited)
         self.shortcuts.read_positions = moved(np.unique(batch.sources))

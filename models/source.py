@@ -15,12 +15,12 @@ from transformers import AutoConfig, AutoTokenizer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import cached_file
 
-from halotune.console import say
-from halotune.errors import UsageError, first_line
+from halotune.core.console import log
+from halotune.core.errors import UsageError, first_line
 from halotune.models.quantization import require_bitsandbytes
 from halotune.models.scalar_heads import check_can_score
-from halotune.run_folder import run_that_made
 from halotune.settings import Head, ModelSettings, PeftSettings
+from halotune.storage.run_folder import run_that_made
 
 PEFT_CONFIG = "adapter_config.json"
 LOREFT_CONFIG = "loreft.json"
@@ -241,7 +241,7 @@ def _base_of_adapter(recorded: str | None, given: str) -> str:
     if then.is_dir() and now.is_dir() and fingerprint_of(then) == fingerprint_of(now):
         return given
     if not then.is_dir() and (then.is_absolute() or now.is_dir()):  # A moved folder, or a local copy: no way to tell.
-        say(f"The adapter was trained on {recorded}. Taking {given} to be the same model.")
+        log(f"The adapter was trained on {recorded}. Taking {given} to be the same model.")
         return given
     raise UsageError(
         f"The adapter in model.load_from was trained on {recorded}, not on {given}. Set model.name_or_path={recorded}."

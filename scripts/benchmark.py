@@ -15,10 +15,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import torch
 
-from halotune.job import plan_job
-from halotune.models.devices import DTYPES, fastest_precision
-from halotune.run_folder import RunFolder
-from halotune.validation import check_settings
+from halotune.commands.job import plan_job
+from halotune.runs.validation import check_settings
+from halotune.runtime.devices import DTYPES, fastest_precision
+from halotune.storage.run_folder import RunFolder
 from scripts.timing.commands import halotune, measure, row, script, table
 from scripts.timing.flops import needed_flops, peak_flops
 from scripts.timing.rows import WORKS, write_rows
@@ -52,7 +52,7 @@ def main() -> None:
             return
         peak, origin = peak_flops(device, DTYPES[options.precision])
         print(f"Both train in {options.precision}. Matrix-multiply rate: {peak / 1e9:,.0f} GFLOP/s, {origin}\n")
-        table("Work", "Trainer", "Seconds", "Time against halotune", "Peak memory, GB", "Share of that rate")
+        table("Rows", "Trainer", "Seconds", "Time against halotune", "Peak memory, GB", "Share of that rate")
         for work in options.losses:
             with TemporaryDirectory() as folder:
                 compare(work, options, Path(folder), peak)

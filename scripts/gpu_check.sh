@@ -27,7 +27,7 @@ for kind in llama mistral gemma2 gpt_oss; do
 done
 start backends torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node $((n_gpus ? n_gpus : 2)) \
   -m scripts.gpu.backends "$scratch"
-start models scripts.gpu.made_up "$scratch" "$@"
+start models scripts.gpu.synthetic "$scratch" "$@"
 for i in "${!jobs[@]}"; do
   wait "${jobs[i]}" || failed+=("${names[i]}")
   cat "$scratch/${names[i]}.log"

@@ -14,9 +14,9 @@ from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
 from halotune.cli import main
-from halotune.job import plan_job
-from tests import tiny
-from tests.runs import Run, overrides
+from halotune.commands.job import plan_job
+from tests.support import tiny
+from tests.support.runs import Run, overrides
 
 # Hydra composes each command twice, once just to look for hydra.mode, and that is a fifth of a tiny run's time.
 Hydra.get_mode = lambda *_, **__: None
@@ -129,7 +129,7 @@ def read(train, monkeypatch):
     def run(loss, rows, settings=None):
         jobs = []
         with monkeypatch.context() as patch:
-            patch.setattr("halotune.modes.check", lambda given, world: jobs.append(plan_job(given, world.device)))
+            patch.setattr("halotune.api.check", lambda given, world: jobs.append(plan_job(given, world.device)))
             train(loss, rows, {"mode": "check", "test_fraction": 0, "shuffle": False} | (settings or {}))
         (job,), found = jobs, []
         corpus, decode = job.data.corpus, job.source.tokenizer.decode

@@ -11,14 +11,21 @@ import pytest
 from hydra import compose, initialize_config_module
 from omegaconf import OmegaConf
 
+from halotune.runs.validation import check_settings, defaults
 from halotune.settings import dotted
-from halotune.validation import check_settings, defaults
-from tests.tiny import ROOT
+from tests.support.tiny import ROOT
 
 
 def test_the_wheel_claims_one_name_and_trains_outside_the_checkout(tmp_path, llama):
     copy = shutil.copytree(
-        ROOT, tmp_path / "copy", symlinks=True, ignore=shutil.ignore_patterns(".*", "runs", "*.egg-info")
+        ROOT,
+        tmp_path / "copy",
+        symlinks=True,
+        ignore=lambda folder, names: [
+            name
+            for name in names
+            if name.startswith(".") or name.endswith(".egg-info") or Path(folder, name) == ROOT / "runs"
+        ],
     )
     pip = [sys.executable, "-m", "pip", "--quiet"]
     subprocess.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, copy], check=True)

@@ -15,12 +15,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from halotune.console import say
-from halotune.errors import TrainingError, UsageError, first_line
-from halotune.run_folder import CHECKPOINT_FILE, RunFolder, numbered
+from halotune.core import compat
+from halotune.core.console import log
+from halotune.core.errors import TrainingError, UsageError, first_line
+from halotune.runtime.world import World
+from halotune.storage.run_folder import CHECKPOINT_FILE, RunFolder, numbered
 from halotune.trainers.backends.single import Backend
 from halotune.trainers.state import State
-from halotune.trainers.world import World
 
 FORMAT_VERSION = 1
 MANIFEST, FAILURE = "manifest.json", "failure.json"
@@ -60,7 +61,7 @@ class Checkpoints:
                 best = self.state_of(path).best_step
                 if best is None or not self.best(best).exists() or self._is_whole(self.best(best)):
                     return path
-            say(f"{path} is damaged, so it is passed over.")
+            log(f"{path} is damaged, so it is passed over.")
         return None
 
     def at_step(self, step: int) -> Path | None:
@@ -198,7 +199,7 @@ class _Writer:
 
     def add(self, key: str, tensor: Tensor) -> None:
         # bitsandbytes shares its lookup tables between weights, and safetensors refuses shared memory.
-        self.pending[key] = tensor.to("cpu", copy=tensor.numel() <= 256 or tensor._is_view()).contiguous()
+        self.pending[key] = tensor.to("cpu", copy=tensor.numel() <= 256 or compat.is_view(tensor)).contiguous()
         self.pending_bytes += tensor.nbytes
         if self.pending_bytes >= FILE_BYTES:
             self.flush()

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from halotune.dataloaders.dataset import Dataset
 from halotune.models.scorer import logps_of
-from halotune.settings import Settings
+from halotune.runs.settings import Settings
 from halotune.trainers.backends.single import squared_norm
-from halotune.trainers.memory import OutOfMemoryRetry
-from halotune.trainers.objective import Figures, Objective
-from halotune.trainers.passes import Passes, Work
+from halotune.trainers.engine.engine import Engine, Rows
+from halotune.trainers.engine.memory import OutOfMemoryRetry
+from halotune.trainers.objective import Metrics, Objective
 from halotune.trainers.state import State
 
 
@@ -44,19 +44,19 @@ class Divergence:
     """Every process must enter each method. A run whose figures raise no suspicion pays for no pass."""
 
     def __init__(
-        self, settings: Settings, data: Dataset, passes: Passes, retry: OutOfMemoryRetry, state: State
+        self, settings: Settings, data: Dataset, engine: Engine, retry: OutOfMemoryRetry, state: State
     ) -> None:
         """The weights must be the starting ones, also when the run is resumed."""
-        self.settings, self.data, self.passes, self.retry, self.state = settings, data, passes, retry, state
+        self.settings, self.data, self.engine, self.retry, self.state = settings, data, engine, retry, state
         self.is_reward = settings.loss.head == "reward"
-        self.guessing = math.log(2 if self.is_reward else passes.backend.policy.scorer.config.vocab_size)
+        self.guessing = math.log(2 if self.is_reward else engine.backend.policy.scorer.config.vocab_size)
         self.first_size = self._size_of_weights()
         self.evidence = ""
         """What the latest look at the first step's rows found."""
         if state.step:
             self._begin(self._score_first_rows())
 
-    def after_step(self, figures: Figures, outputs: Tensor) -> bool:
+    def after_step(self, figures: Metrics, outputs: Tensor) -> bool:
         """Whether the run has diverged. A step's figures are those of the weights before its update."""
         state = self.state
         if state.step == 1:
@@ -109,7 +109,7 @@ class Divergence:
         has_good_replies = "perplexity" in figures
         self.start = self.first_measure if has_good_replies else max(self.first_measure, self.guessing)
 
-    def _measure(self, figures: Figures, outputs: Tensor) -> float:
+    def _measure(self, figures: Metrics, outputs: Tensor) -> float:
         if self.is_reward:
             return figures["loss"]
         perplexity = figures.get("perplexity")
@@ -140,11 +140,11 @@ class Divergence:
 
     def _size_of_weights(self) -> float:
         """Their root mean square."""
-        backend = self.passes.backend
+        backend = self.engine.backend
         shares = [backend.local(weight) for weight in backend.weights.values()]
         parts = backend.world.gather((squared_norm(shares, backend.world.device).item(), sum(map(torch.numel, shares))))
         return math.sqrt(sum(square for square, _ in parts) / sum(count for _, count in parts))
 
     def _score_first_rows(self) -> Tensor:
-        work = Work.matched(self.data.corpus, self.data.plan[0])
-        return self.retry(lambda: self.passes.score(work)).cpu()
+        work = Rows.matched(self.data.corpus, self.data.plan[0])
+        return self.retry(lambda: self.engine.score(work)).cpu()

@@ -5,13 +5,13 @@ import math
 import numpy as np
 import torch
 
-from halotune.console import Progress
-from halotune.dataloaders.corpus import Corpus
-from halotune.dataloaders.plan import Step
-from halotune.errors import TrainingError, UsageError
-from halotune.settings import Settings
-from halotune.trainers.objective import Figures, Objective, kl_estimate
-from halotune.trainers.passes import Passes, Work
+from halotune.core.console import Progress
+from halotune.core.errors import TrainingError, UsageError
+from halotune.dataloaders.batching.sampler import Step
+from halotune.dataloaders.store.corpus import Corpus
+from halotune.runs.settings import Settings
+from halotune.trainers.engine.engine import Engine, Rows
+from halotune.trainers.objective import Metrics, Objective, kl_estimate
 from halotune.trainers.reference import Values
 from halotune.trainers.state import State
 
@@ -28,15 +28,15 @@ class MissingFigure(TrainingError):
 class Evaluation:
     def __init__(self, settings: Settings, corpus: Corpus, step: Step) -> None:
         self.settings, self.corpus, self.step = settings, corpus, step
-        matched = Work.matched(corpus, step)
+        matched = Rows.matched(corpus, step)
         self.n_matched = matched.n_scored
-        self.work = matched + Work.mismatched(corpus, step)
+        self.work = matched + Rows.mismatched(corpus, step)
 
-    def score(self, passes: Passes) -> torch.Tensor:
+    def score(self, engine: Engine) -> torch.Tensor:
         with Progress("Evaluating", len(self.work.rows), "rows") as progress:
-            return passes.score(self.work, lambda count: progress.advance(min(count, progress.total - progress.done)))  # type: ignore[operator]
+            return engine.score(self.work, lambda count: progress.advance(min(count, progress.total - progress.done)))  # type: ignore[operator]
 
-    def figures(self, outputs: torch.Tensor, reference: Values | None) -> Figures:
+    def figures(self, outputs: torch.Tensor, reference: Values | None) -> Metrics:
         reference = np.zeros(len(outputs), np.float32) if reference is None else reference
         n = self.n_matched
         kl_raw = kl_estimate(self.settings, outputs[n:], reference[n:], len(self.step.partners))
@@ -53,7 +53,7 @@ class Evaluation:
             )
 
 
-def follow(figures: Figures, state: State, settings: Settings) -> bool:
+def follow(figures: Metrics, state: State, settings: Settings) -> bool:
     """Updates the state after an evaluation of trained weights. Returns whether they are the best so far."""
     figure = figures[settings.eval_metric]
     if math.isfinite(figure) and (

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from halotune.errors import TrainingError
+from halotune.core.errors import TrainingError
 from halotune.trainers.backends.single import Backend
 
 SKIPS_ALLOWED = 3

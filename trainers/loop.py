@@ -10,21 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halotune.console import Progress, say
+from halotune.core.console import Progress, log
+from halotune.core.errors import TrainingError
 from halotune.dataloaders.dataset import Dataset
-from halotune.errors import TrainingError
-from halotune.settings import Settings
+from halotune.runs.settings import Settings
+from halotune.runtime.signals import Stopped
 from halotune.trainers.checkpoints import Checkpoints
 from halotune.trainers.divergence import Divergence
+from halotune.trainers.engine.engine import Engine, MicroBatch, Rows
+from halotune.trainers.engine.memory import OutOfMemoryRetry
 from halotune.trainers.evaluation import HEADLINE, Evaluation, MissingFigure, follow
 from halotune.trainers.guards import Guards
-from halotune.trainers.memory import OutOfMemoryRetry
 from halotune.trainers.metrics import MetricsLog
-from halotune.trainers.objective import Figures, Objective, kl_estimate
-from halotune.trainers.passes import Part, Passes, Work
-from halotune.trainers.reference import FollowingReference, ReferenceTable, digest_of
+from halotune.trainers.objective import Metrics, Objective, kl_estimate
+from halotune.trainers.reference import LaggedReference, ReferenceTable, digest_of
 from halotune.trainers.schedule import Schedule
-from halotune.trainers.signals import Stopped
 from halotune.trainers.state import State
 
 SECONDS_BETWEEN_CHECKPOINTS = 30 * 60
@@ -40,24 +40,24 @@ class Trainer:
     settings: Settings
     """With `lr`, `eval_every` and the loss's own `auto` settings filled in."""
     data: Dataset
-    passes: Passes
+    engine: Engine
     retry: OutOfMemoryRetry
-    reference: ReferenceTable | FollowingReference | None
+    reference: ReferenceTable | LaggedReference | None
     evaluation: Evaluation | None
-    measure_replies: Callable[[int], Figures]
+    measure_replies: Callable[[int], Metrics]
     """Gives the figures of replies that are generated after this step, if any are asked for."""
     checkpoints: Checkpoints
-    log: MetricsLog
+    metrics_log: MetricsLog
     should_stop: Callable[[], bool]
     state: State
     divergence: Divergence
     last_checkpoint: float = field(default_factory=time.monotonic)
-    upcoming: tuple[Work, Work] | None = None
+    upcoming: tuple[Rows, Rows] | None = None
     """The next step's matched and mismatched rows, packed while the device was busy with the last."""
 
     def train(self) -> None:
         plan, state = self.data.plan, self.state
-        guards = Guards(self.passes.backend)
+        guards = Guards(self.engine.backend)
         self._forget_other_evaluations()
         if self.evaluation and state.is_evaluation_due:
             state.is_evaluation_due = False
@@ -78,13 +78,13 @@ class Trainer:
             self._fail_for_divergence()
 
     def save(self) -> str:
-        self.log.sync()
+        self.metrics_log.sync()
         is_kept = self.settings.keep_epochs and self._ends_epoch()
-        path = self.checkpoints.save(self.passes.backend, self.state, is_kept)
+        path = self.checkpoints.save(self.engine.backend, self.state, is_kept)
         self.last_checkpoint = time.monotonic()
         return str(path)
 
-    def _guarded_step(self, guards: Guards) -> Figures:
+    def _guarded_step(self, guards: Guards) -> Metrics:
         plan, state = self.data.plan, self.state
         share_of_peak = (
             Schedule(self.settings.schedule, len(plan), self.settings.warmup).share_of_peak(state.step)
@@ -107,13 +107,13 @@ class Trainer:
         }
         n_tokens = sum(len(sequence) for row in work.rows for sequence in row)
         record |= {"seconds": seconds, "tokens_per_second": n_tokens / seconds}
-        if self.passes.backend.policy.scorer.dtype == torch.float16:
+        if self.engine.backend.policy.scorer.dtype == torch.float16:
             record["loss_scale"] = state.loss_scale
         if not math.isfinite(norm):
             state.skipped_steps += 1
             record["skipped"] = True
-            say(f"Step {state.step} was skipped: its loss or gradient is NaN or infinite.")
-        self.log.write(record)
+            log(f"Step {state.step} was skipped: its loss or gradient is NaN or infinite.")
+        self.metrics_log.write(record)
         has_diverged = self.divergence.after_step(figures, outputs)
         try:
             guards.after_step(state.step, norm, lr, share_of_peak, lambda: objective.is_saturated(outputs))
@@ -124,7 +124,7 @@ class Trainer:
         if has_diverged:
             if not self._has_good_best():
                 self._fail_for_divergence()
-            say(f"Training diverged by step {state.step}, so it stops early. A lower lr may do better.")
+            log(f"Training diverged by step {state.step}, so it stops early. A lower lr may do better.")
             state.stopped_early = True
         return record
 
@@ -145,41 +145,41 @@ class Trainer:
         self.checkpoints.record_failure(message, good_step)
         raise TrainingError(message) from None
 
-    def _works(self, index: int) -> tuple[Work, Work]:
+    def _works(self, index: int) -> tuple[Rows, Rows]:
         corpus, step = self.data.corpus, self.data.plan[index]
-        return Work.matched(corpus, step), Work([]) if self._is_own_reference(index) else Work.mismatched(corpus, step)
+        return Rows.matched(corpus, step), Rows([]) if self._is_own_reference(index) else Rows.mismatched(corpus, step)
 
     def _is_own_reference(self, index: int) -> bool:
         """Before its first update, the policy is the reference."""
         return index == 0 and not self.settings.model.reference
 
-    def _step(self, work: Work, mismatched: Work, lr: float) -> tuple[Objective, Tensor, float]:
+    def _step(self, work: Rows, mismatched: Rows, lr: float) -> tuple[Objective, Tensor, float]:
         corpus, step = self.data.corpus, self.data.plan[self.state.step]
         reference = np.zeros(work.n_scored + mismatched.n_scored, np.float32)
         if self.reference:
             reference = self.reference.of_step(self.state.step, step.rows, mismatched.n_scored)
         # Every row's gradient depends on the whole step's KL estimate, so that comes first.
-        outputs = self.retry(lambda: self.passes.score(mismatched))
+        outputs = self.retry(lambda: self.engine.score(mismatched))
         kl_raw = kl_estimate(self.settings, outputs, reference[work.n_scored :], len(step.partners))
         objective = Objective.of(self.settings, corpus.rows, step.rows, reference[: work.n_scored], kl_raw)
         objective = replace(objective, is_own_reference=self._is_own_reference(self.state.step))
         return self._update(work, objective, lr)
 
-    def _update(self, work: Work, objective: Objective, lr: float) -> tuple[Objective, Tensor, float]:
-        state, backend = self.state, self.passes.backend
+    def _update(self, work: Rows, objective: Objective, lr: float) -> tuple[Objective, Tensor, float]:
+        state, backend = self.state, self.engine.backend
         is_fp16 = backend.policy.scorer.dtype == torch.float16
         scale = state.loss_scale if is_fp16 else 1.0
 
-        def scaled_loss(outputs: Tensor, part: Part) -> Tensor:
+        def scaled_loss(outputs: Tensor, part: MicroBatch) -> Tensor:
             loss = objective.of_part(outputs, part)
             # Zero times a loss that is not finite is NaN, so the gradient's norm shows that too, on every process.
             return loss * (scale + 0 * (loss.detach() + outputs.detach().sum()))
 
         while True:
-            outputs = self.retry(lambda: self.passes.train(work, scaled_loss))
+            outputs = self.retry(lambda: self.engine.train(work, scaled_loss))
             if state.step + 1 < len(self.data.plan):
                 self.upcoming = self._works(state.step + 1)
-                self.passes.prepare(*self.upcoming)
+                self.engine.prepare(*self.upcoming)
             # They have arrived once the update returns, which waits for the gradient's norm and not for the optimizer.
             outputs, kl_raw = (tensor.to("cpu", non_blocking=True) for tensor in (outputs, objective.kl_raw))
             norm = backend.update(lr, self.settings.model.max_grad_norm, scale)
@@ -207,20 +207,20 @@ class Trainer:
         if reference is not None and self._is_own_reference(state.step) and self.settings.loss.head != "values":
             outputs = torch.from_numpy(reference)
         else:
-            outputs = self.retry(lambda: evaluation.score(self.passes))
+            outputs = self.retry(lambda: evaluation.score(self.engine))
         try:
             figures = evaluation.figures(outputs, reference) | self.measure_replies(state.step)
         except MissingFigure as error:
             state.is_evaluation_due = True
             raise TrainingError(f"{error}\nSaved {self.save()}. The same command resumes there.") from None
-        self.log.write({"step": state.step, **figures})
+        self.metrics_log.write({"step": state.step, **figures})
         shown = (f"{name.removeprefix('eval/')} {figures[name]:.4f}" for name in HEADLINE if name in figures)
-        say(f"Held out, step {state.step}: {', '.join(shown)}")
+        log(f"Held out, step {state.step}: {', '.join(shown)}")
         state.evaluations["last" if state.step else "first"] = figures
         if state.step and self.settings.follows_evaluation:
             is_best = follow(figures, state, self.settings)
             if is_best and self.settings.early_stopping_patience:
-                self.checkpoints.save_best(self.passes.backend, state.step)
+                self.checkpoints.save_best(self.engine.backend, state.step)
 
     def _save_if_due(self) -> None:
         is_over = self.state.step == len(self.data.plan) or self.state.stopped_early
@@ -229,7 +229,7 @@ class Trainer:
         if self.settings.save_every:
             is_due = self._has_passed(self.settings.save_every)
         else:
-            is_due = self.passes.world.any(time.monotonic() - self.last_checkpoint > SECONDS_BETWEEN_CHECKPOINTS)
+            is_due = self.engine.world.any(time.monotonic() - self.last_checkpoint > SECONDS_BETWEEN_CHECKPOINTS)
         is_due |= self.settings.keep_epochs and self._ends_epoch()
         # Ruined weights must not push the good checkpoints out.
         if is_due and not (self.state.suspect_steps and self.divergence.look()):

@@ -8,9 +8,8 @@ from typing import ClassVar, Literal, Self
 import torch
 from torch import Tensor
 
-from halotune.dataloaders.example import Feedback
-from halotune.errors import UsageError
-from halotune.settings import Checked, Head, limited
+from halotune.core.errors import UsageError
+from halotune.settings import Checked, Feedback, Head, limited
 
 
 @dataclass(frozen=True)

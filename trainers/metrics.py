@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from halotune.drafts import replacing
-from halotune.errors import UsageError, first_line
+from halotune.core.atomic import atomic_path
+from halotune.core.errors import UsageError, first_line
 from halotune.settings import WandbSettings
 
 
@@ -17,7 +17,7 @@ class MetricsLog:
         """A resume takes the steps after `last_step` again, so their lines go. Without a path, nothing is written."""
         if path and path.exists():
             lines = path.read_bytes().splitlines() if last_step else []
-            with replacing(path) as draft:
+            with atomic_path(path) as draft:
                 draft.write_bytes(b"".join(line + b"\n" for line in lines if _step_of(line) <= last_step))
         self.file = path and path.open("ab")
         self.wandb_run: Any = None

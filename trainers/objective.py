@@ -8,16 +8,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from halotune.core.errors import UsageError
 from halotune.dataloaders.report import pairs_in
 from halotune.dataloaders.tokens import Indices
-from halotune.errors import UsageError
-from halotune.models.devices import to_device
 from halotune.models.scorer import logps_of
-from halotune.settings import Settings
+from halotune.runs.settings import Settings
+from halotune.runtime.devices import to_device
+from halotune.trainers.engine.engine import MicroBatch
 from halotune.trainers.loss import Scores
-from halotune.trainers.passes import Part
 
-Figures = dict[str, float]
+Metrics = dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,11 @@ class Objective:
     ) -> "Objective":
         return Objective(settings, table[rows], pairs_in(table, rows), reference, kl_raw)
 
-    def of_part(self, outputs: Tensor, part: Part) -> Tensor:
+    def of_part(self, outputs: Tensor, part: MicroBatch) -> Tensor:
         """This micro-batch's share. The divisor is the whole step's, so the shares add up to the same for any cut."""
         return self._value(self._scores(outputs, part.rows, part.tokens))
 
-    def figures(self, outputs: Tensor) -> Figures:
+    def figures(self, outputs: Tensor) -> Metrics:
         """`outputs` are the whole step's."""
         loss, scores, chosen = self.settings.loss, self._scores(outputs.cpu()), torch.from_numpy(self.pairs)
         good = scores.desirable

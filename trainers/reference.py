@@ -14,16 +14,16 @@ import torch
 import xxhash
 from numpy.typing import NDArray
 
-from halotune.console import Progress, say
+from halotune.core.atomic import atomic_path
+from halotune.core.console import Progress, log
 from halotune.dataloaders.dataset import Dataset
 from halotune.dataloaders.tokens import Indices
-from halotune.drafts import replacing
 from halotune.models.scorer import logps_of
-from halotune.run_folder import RunFolder
-from halotune.trainers.memory import OutOfMemoryRetry
-from halotune.trainers.passes import Passes, Work, ranges
+from halotune.runtime.world import World
+from halotune.storage.run_folder import RunFolder
+from halotune.trainers.engine.engine import Engine, Rows, ranges
+from halotune.trainers.engine.memory import OutOfMemoryRetry
 from halotune.trainers.state import State
-from halotune.trainers.world import World
 
 SECONDS_BETWEEN_SAVES = 30
 TOKENS = "tokens.json"
@@ -45,12 +45,12 @@ class ReferenceTable:
         self.folder = RunFolder(folder)
         self.values_path, self.ends_path = folder / "values.f32", folder / "ends.i64"
 
-    def fill(self, passes: Passes, retry: OutOfMemoryRetry, should_stop: Callable[[], bool]) -> bool:
+    def fill(self, engine: Engine, retry: OutOfMemoryRetry, should_stop: Callable[[], bool]) -> bool:
         """Goes on from what is saved. Returns whether the table is whole."""
         if self.world.is_first:
             self._discard_if_of_other_tokens()
         ends = self.world.gather(self._saved_ends())[0]
-        is_exact = passes.backend.policy.scorer.dtype == torch.float32
+        is_exact = engine.backend.policy.scorer.dtype == torch.float32
         path = self.values_path if self.world.is_first else Path(os.devnull)
         with (
             path.open("ab") as file,
@@ -60,9 +60,9 @@ class ReferenceTable:
                 file.truncate(4 * (ends[-1] if ends else 0))
             last_save, works = time.monotonic(), self._works(len(ends), is_exact)
             while len(ends) <= self.n_steps and not should_stop():
-                values = torch.cat([logps_of(retry(partial(passes.score, work))) for work in works])
+                values = torch.cat([logps_of(retry(partial(engine.score, work))) for work in works])
                 works = self._works(len(ends) + 1, is_exact)
-                passes.prepare(*works)
+                engine.prepare(*works)
                 file.write(values.cpu().numpy().tobytes())
                 ends.append((ends[-1] if ends else 0) + len(values))
                 if time.monotonic() - last_save > SECONDS_BETWEEN_SAVES:
@@ -94,14 +94,14 @@ class ReferenceTable:
         end = self.starts[index + 2]
         return np.concatenate([matched, self.values[end - n_mismatched : end]])
 
-    def _works(self, entry: int, is_exact: bool) -> list[Work]:
+    def _works(self, entry: int, is_exact: bool) -> list[Rows]:
         corpus, plan = self.data.corpus, self.data.plan
         step = None if entry > self.n_steps else plan[entry - 1] if entry else self.data.evaluation
         is_known = entry == 1 and self.is_policy
         if step is None or (is_known and self.n_steps <= plan.steps_per_epoch):
-            return [Work([])]
-        matched = Work.matched(corpus, step) if entry <= plan.steps_per_epoch else Work([])
-        mismatched = Work([]) if is_known else Work.mismatched(corpus, step)
+            return [Rows([])]
+        matched = Rows.matched(corpus, step) if entry <= plan.steps_per_epoch else Rows([])
+        mismatched = Rows([]) if is_known else Rows.mismatched(corpus, step)
         # Scoring both at once computes each prompt once. Training scores them apart, and the same packing is kept
         # wherever its rounding would show: in 16 bits, and at step 1, where a reference may equal the policy.
         return [matched + mismatched] if entry == 0 or (is_exact and entry > 1) else [matched, mismatched]
@@ -119,7 +119,7 @@ class ReferenceTable:
             digests["evaluation"] = digest_of(*self._works(0, is_exact=True))
         if not digests.items() <= self.folder.read(TOKENS).items():
             if self.ends_path.exists():
-                say("The stored reference scores may be of other tokens, so they are scored again.")
+                log("The stored reference scores may be of other tokens, so they are scored again.")
                 self.ends_path.unlink()
             self.folder.path.mkdir(parents=True, exist_ok=True)
             self.folder.write(TOKENS, digests)
@@ -134,16 +134,16 @@ class ReferenceTable:
         if self.world.is_first:
             file.flush()
             os.fsync(file.fileno())
-            with replacing(self.ends_path) as draft:
+            with atomic_path(self.ends_path) as draft:
                 np.array(ends, np.int64).tofile(draft)
 
 
 @dataclass(frozen=True)
-class FollowingReference:
+class LaggedReference:
     """Humanline's: the policy as it was before its last update. It scores each step's rows one step early."""
 
     start: ReferenceTable
-    passes: Passes
+    engine: Engine
     retry: OutOfMemoryRetry
     state: State
 
@@ -162,15 +162,15 @@ class FollowingReference:
             state.next_reference, state.next_reference_tokens = self._score(works).tolist(), digest_of(*works)
         return values
 
-    def _works(self, index: int) -> list[Work]:
+    def _works(self, index: int) -> list[Rows]:
         corpus, step = self.start.data.corpus, self.start.data.plan[index]
-        return [Work.matched(corpus, step), Work.mismatched(corpus, step)]
+        return [Rows.matched(corpus, step), Rows.mismatched(corpus, step)]
 
-    def _score(self, works: list[Work]) -> Values:
-        return logps_of(torch.cat([self.retry(partial(self.passes.score, work)) for work in works])).cpu().numpy()
+    def _score(self, works: list[Rows]) -> Values:
+        return logps_of(torch.cat([self.retry(partial(self.engine.score, work)) for work in works])).cpu().numpy()
 
 
-def digest_of(*works: Work) -> str:
+def digest_of(*works: Rows) -> str:
     """Of their tokens, and of which are scored."""
     sequences = (sequence for work in works for row in work.rows for sequence in row)
     return xxhash.xxh3_64_hexdigest(b"|".join(sequence.tobytes() for sequence in sequences))

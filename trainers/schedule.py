@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from halotune.settings import Settings
+from halotune.runs.settings import Settings
 
 # An adapter starts at zero and has few weights to work with, so it needs larger steps than the whole model does.
 ADAPTER_LR_MULTIPLIER = 10

@@ -6,10 +6,10 @@ from halotune.labelers.function import Function
 from halotune.labelers.judge import Judge
 from halotune.labelers.labeler import Labeler
 from halotune.labelers.reward_model import RewardModel
-from halotune.settings import Settings
+from halotune.settings import LabelingSettings
 
 
-def choose_labeler(settings: Settings, device: torch.device) -> Labeler | None:
+def choose_labeler(settings: LabelingSettings, device: torch.device) -> Labeler | None:
     if settings.labeler.reward_model:
         return RewardModel(settings, device)
     if settings.labeler.function:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from halotune.errors import UsageError
+from halotune.core.errors import UsageError
+from halotune.core.user_code import import_object, is_import_path, source_of
 from halotune.labelers.labeler import Labeler, Sample, ShouldStop, Verdicts
-from halotune.user_code import import_object, is_import_path, source_of
 
 
 class Function(Labeler):

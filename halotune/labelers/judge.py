@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from halotune.console import say
-from halotune.errors import first_line
+from halotune.core.console import log
+from halotune.core.errors import first_line
+from halotune.inference.server import GREETING, Server, Unanswered
 from halotune.labelers.labeler import Labeler, Sample, ShouldStop, Verdicts, through_journal
-from halotune.replies.journal import Journal
-from halotune.replies.server import GREETING, Server, Unanswered
 from halotune.settings import JudgeSettings
+from halotune.storage.journal import Journal
 
 _QUESTION = """{task}
 
@@ -46,7 +46,7 @@ class Judge(Labeler):
         try:
             list(server.answers([(0, _request(GREETING))], bool))
         except Unanswered as error:  # It may be back when it is needed.
-            say(first_line(error))
+            log(first_line(error))
 
     def verdicts(self, samples: Mapping[str, Sample], should_stop: ShouldStop) -> Verdicts:
         material = ((key, _conversation(sample) | {"reply": sample.text}) for key, sample in samples.items())

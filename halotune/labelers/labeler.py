@@ -6,10 +6,10 @@ from typing import Any
 
 import xxhash
 
-from halotune.console import Progress
+from halotune.core.console import Progress
 from halotune.dataloaders.prompts import Prompt
-from halotune.replies.journal import Entry, Journal
-from halotune.trainers.signals import Stopped
+from halotune.runtime.signals import Stopped
+from halotune.storage.journal import Entry, Journal
 
 ShouldStop = Callable[[], bool]
 Verdicts = Iterator[Entry]

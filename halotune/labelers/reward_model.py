@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
-from halotune.console import say
-from halotune.dataloaders.encoding import Encoder
+from halotune.core.console import log
+from halotune.core.errors import UsageError
 from halotune.dataloaders.example import BadRow, Example, Kind, Reply, turn
-from halotune.dataloaders.template import Template
+from halotune.dataloaders.tokenization.encoding import Encoder
+from halotune.dataloaders.tokenization.template import Template
 from halotune.dataloaders.tokens import ids_of
-from halotune.errors import UsageError
 from halotune.labelers.labeler import Labeler, Sample, ShouldStop, Verdicts
-from halotune.models.devices import DTYPES, fastest_precision
 from halotune.models.restore import restore
 from halotune.models.source import adapter_config, commit_of, final_in, fingerprint_of, loading, located, safe_loading
-from halotune.settings import Settings
+from halotune.runtime.devices import DTYPES, fastest_precision
+from halotune.settings import LabelingSettings
 
 TOKENS_A_BATCH = {"cpu": 2048, "cuda": 32768}
 SAMPLES_SORTED_AT_ONCE = 4096
@@ -31,7 +31,7 @@ Inputs = dict[str, list[int]]
 
 
 class RewardModel(Labeler):
-    def __init__(self, settings: Settings, device: torch.device) -> None:
+    def __init__(self, settings: LabelingSettings, device: torch.device) -> None:
         """Reads all but the weights, so that a mistake is found at once."""
         self.settings, self.device = settings, device
         self.location = located(final_in(str(settings.labeler.reward_model)))
@@ -64,7 +64,7 @@ class RewardModel(Labeler):
                 for key, score in zip(batch, self._scores(model, [inputs[key] for key in batch]), strict=True):
                     yield {"id": key, "score": score if math.isfinite(score) else None}
         if n_cut:
-            say(
+            log(
                 f"{n_cut:,} samples reach the reward model's limit of {self.max_length:,} tokens, and lost their start."
             )
 

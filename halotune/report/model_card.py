@@ -8,10 +8,10 @@ from typing import Any
 
 import yaml
 
-from halotune.drafts import write_text
-from halotune.model_files import ModelFiles
+from halotune.core.atomic import write_text
 from halotune.report.run_view import RunView
-from halotune.run_folder import RunFolder
+from halotune.storage.model_files import ModelFiles
+from halotune.storage.run_folder import RunFolder
 
 _PRIVATE = ("cache_dir", "judge.url", "wandb.", "hydra.")
 

@@ -12,14 +12,15 @@ from typing import Any
 import xxhash
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from halotune.console import gigabytes, say
-from halotune.drafts import write_text
-from halotune.errors import UsageError
+from halotune.core.atomic import write_text
+from halotune.core.console import gigabytes, log
+from halotune.core.errors import UsageError
 from halotune.report.charts import COLOURS, Chart, Line, chart
 from halotune.report.run_view import RunView
 from halotune.report.verdict import verdict_on
-from halotune.run_folder import REPORT, RunFolder, check_may_replace
-from halotune.settings import ReportSettings, dotted
+from halotune.runs.settings import ReportSettings
+from halotune.settings import dotted
+from halotune.storage.run_folder import REPORT, RunFolder, check_may_replace
 
 # Each chart's figures. One that training logs is drawn with its held-out twin.
 _CHARTS = {
@@ -59,7 +60,7 @@ def compare_runs(settings: ReportSettings) -> None:
         write_report(folders, target.path / REPORT)
     except OSError as error:
         raise UsageError(f"Cannot write to {target.path}: {error.strerror}. Set exp_name and cache_dir.") from None
-    say(f"Report: {target.path / REPORT}")
+    log(f"Report: {target.path / REPORT}")
 
 
 def write_report(folders: list[RunFolder], path: Path, summary: dict[str, Any] | None = None) -> None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from halotune.errors import UsageError
-from halotune.run_folder import ENDING, REPLIES_SHOWN, RunFolder
+from halotune.core.errors import UsageError
+from halotune.storage.run_folder import ENDING, REPLIES_SHOWN, RunFolder
 
 Points = list[tuple[float, float]]
 

@@ -6,12 +6,12 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from halotune.console import say
-from halotune.launch.group import joined
-from halotune.launch.leaving import exit_at_once
+from halotune.core.console import log
+from halotune.runtime.group import process_group
+from halotune.runtime.hard_exit import hard_exit
+from halotune.runtime.world import World
 from halotune.trainers.losses.binary import KTO
-from halotune.trainers.world import World
-from scripts.gpu.made_up import SMALL, run_quietly, save_llama, settings_for, write_pairs
+from scripts.gpu.synthetic import SMALL, run_quietly, save_llama, settings_for, write_pairs
 
 TOLERANCE = {"fp32": 1e-3, "bf16": 0.05}
 
@@ -23,8 +23,8 @@ def main(scratch: Path, world: World) -> bool:
         write_pairs(data, 6)
     world.wait()
     backends = ["ddp", "fsdp", *(["zero1", "zero2", "zero3"] if find_spec("deepspeed") else [])]
-    say(f"\nBack ends on {world.size} x {world.device.type}, of those installed: {', '.join(backends)}\n")
-    say("| Back end | Precision | LoRA | Largest error of loss and gradient norm | |\n" + "|---" * 5 + "|")
+    log(f"\nBack ends on {world.size} x {world.device.type}, of those installed: {', '.join(backends)}\n")
+    log("| Back end | Precision | LoRA | Largest error of loss and gradient norm | |\n" + "|---" * 5 + "|")
 
     def figures(backend: Any, precision: Any, lora: bool, among: World) -> list[float]:
         options = {"batch_size": 4, "use_peft": lora, "tokens_per_microbatch": 300}
@@ -42,11 +42,11 @@ def main(scratch: Path, world: World) -> bool:
             )
             is_fine = error < TOLERANCE[precision]
             passed &= is_fine
-            say(f"| {backend} | {precision} | {lora} | {error:.1e} | {'ok' if is_fine else 'FAILED'} |")
+            log(f"| {backend} | {precision} | {lora} | {error:.1e} | {'ok' if is_fine else 'FAILED'} |")
     return passed
 
 
 if __name__ == "__main__":
-    with joined() as everyone:
+    with process_group() as everyone:
         all_passed = main(Path(sys.argv[1]), everyone)
-    exit_at_once(int(not all_passed))
+    hard_exit(int(not all_passed))

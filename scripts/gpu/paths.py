@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from halotune.errors import UsageError
-from halotune.models.devices import DTYPES
+from halotune.core.errors import UsageError
 from halotune.models.probe import choose_path
 from halotune.models.scorer import Scorer
-from scripts.gpu.made_up import N_WORDS, SMALL, make_model
+from halotune.runtime.devices import DTYPES
+from scripts.gpu.synthetic import N_WORDS, SMALL, make_model
 
 MODELS: dict[str, dict[str, Any]] = {
     "llama": {},

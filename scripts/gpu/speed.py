@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 import torch
 from torch.profiler import profile
 
-from halotune.job import plan_job
-from halotune.launch.group import joined
-from halotune.models.devices import is_out_of_memory
-from halotune.settings import Settings
+from halotune.commands.job import plan_job
+from halotune.runs.settings import Settings
+from halotune.runtime.devices import is_out_of_memory
+from halotune.runtime.group import process_group
+from halotune.runtime.world import World
 from halotune.trainers.loss import Loss
 from halotune.trainers.losses.binary import KTO
 from halotune.trainers.losses.imitation import SFT
 from halotune.trainers.losses.paired import DPO
-from halotune.trainers.world import World
-from scripts.gpu.made_up import settings_for, write_pairs
 from scripts.gpu.profiling import show_profile
+from scripts.gpu.synthetic import settings_for, write_pairs
 from scripts.gpu.timed_runs import WARM_UP_STEPS, Timed, time_halotune, time_trl
 from scripts.timing.commands import row, table
 from scripts.timing.flops import needed_flops, peak_flops
@@ -133,12 +133,12 @@ def _best_of_trl(name: str, case: Case, options: argparse.Namespace, device: tor
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("scratch", type=Path, help="holds the models that scripts.gpu.made_up saved")
+    parser.add_argument("scratch", type=Path, help="holds the models that scripts.gpu.synthetic saved")
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
     parser.add_argument("--profile", nargs="*", default=["1B-dpo", "8B-dpo"], choices=CASES)
     parser.add_argument("--traces", type=Path, help="a folder for the profiles, in Chrome's format")
     parser.add_argument("--trl", action=argparse.BooleanOptionalAction, default=bool(find_spec("trl")))
-    with joined() as alone:
+    with process_group() as alone:
         has_passed = main(parser.parse_args(), alone)
     sys.exit(not has_passed)

@@ -14,13 +14,13 @@ from unittest.mock import patch
 import torch
 from transformers import TrainerCallback
 
-from halotune.drafts import write_lines
-from halotune.models.devices import peak_memory
-from halotune.run import train
-from halotune.settings import Settings
+from halotune.commands.train import train
+from halotune.core.atomic import write_lines
+from halotune.runs.settings import Settings
+from halotune.runtime.devices import peak_memory
+from halotune.runtime.world import World
 from halotune.trainers.metrics import MetricsLog
 from halotune.trainers.reference import ReferenceTable
-from halotune.trainers.world import World
 
 WARM_UP_STEPS = 3
 

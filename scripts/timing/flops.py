@@ -5,9 +5,9 @@ import time
 import numpy as np
 import torch
 
-from halotune.dataloaders.packing import Packer
-from halotune.job import Job
-from halotune.trainers.passes import Work
+from halotune.commands.job import Job
+from halotune.dataloaders.batching.packing import Packer
+from halotune.trainers.engine.engine import Rows
 
 # Dense bf16 TFLOP/s, from NVIDIA's data sheets.
 PEAKS = {"H100 80GB HBM3": 989, "H200": 989, "A100": 312}
@@ -17,7 +17,7 @@ def needed_flops(job: Job, steps: range | None = None, with_reference: bool = Tr
     """Of a Llama-shaped model's products, in these steps or in all. An adapter's own are too few to count."""
     corpus, plan, total = job.data.corpus, job.data.plan, 0.0
     for index in steps or range(len(plan)):
-        matched, mismatched = Work.matched(corpus, plan[index]), Work.mismatched(corpus, plan[index])
+        matched, mismatched = Rows.matched(corpus, plan[index]), Rows.mismatched(corpus, plan[index])
         weights, attention = forward_flops(job, matched)
         total += (2 if job.source.adapter_type else 3) * weights + 3 * attention
         if index and job.settings.loss.needs_reference:  # At the first step, the policy is the reference.
@@ -27,7 +27,7 @@ def needed_flops(job: Job, steps: range | None = None, with_reference: bool = Tr
     return total
 
 
-def forward_flops(job: Job, work: Work) -> tuple[float, float]:
+def forward_flops(job: Job, work: Rows) -> tuple[float, float]:
     """With weights, and in attention. Each prefix counts once; the last MLP and the head, only where they are read."""
     if not work.items:
         return 0, 0

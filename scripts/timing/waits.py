@@ -10,7 +10,7 @@ from pathlib import Path
 
 import transformers
 
-from halotune.drafts import write_lines
+from halotune.core.atomic import write_lines
 from scripts.timing.commands import ROOT, Measured, halotune, measure, row, script, table
 from scripts.timing.rows import write_rows
 

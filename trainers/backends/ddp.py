@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from halotune.dataloaders.packing import Batch
+from halotune.dataloaders.batching.packing import PackedBatch
 from halotune.trainers.backends.single import Backend
 
 
@@ -31,7 +31,7 @@ class DDP(Backend):
             **buffers,
         )
 
-    def score(self, batch: Batch) -> Tensor:
+    def score(self, batch: PackedBatch) -> Tensor:
         return self.module(batch) if torch.is_grad_enabled() else self.policy.scorer(batch)
 
     def microbatch(self, is_last: bool) -> AbstractContextManager[Any]:

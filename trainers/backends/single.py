@@ -10,10 +10,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from halotune.dataloaders.packing import Batch
+from halotune.core import compat
+from halotune.dataloaders.batching.packing import PackedBatch
 from halotune.models.prepare import Policy, settle
-from halotune.trainers.optimizers import MakeOptimizer
-from halotune.trainers.world import World
+from halotune.runtime.world import World
+from halotune.trainers.backends.optimizers import MakeOptimizer
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,11 @@ class Backend:
         """Called once, with what the first backward pass showed."""
         self.products.adds_in_place = self.name == "single"  # The others learn of each gradient through a hook.
 
-    def score(self, batch: Batch) -> Tensor:
+    def score(self, batch: PackedBatch) -> Tensor:
         return self.module(batch)
 
     @torch.no_grad()
-    def lend[T](self, function: Callable[[Any], T]) -> T:
+    def with_model[T](self, function: Callable[[Any], T]) -> T:
         """Calls it with the plain transformers model. Where weights are sharded, all must make the same calls."""
         return self.score(function)  # type: ignore[arg-type, return-value]
 
@@ -89,7 +90,7 @@ class Backend:
             self.optimizer.step()
         elif math.isfinite(read_norm()):
             if gradients and (factor := 1 / divisor.item()) != 1:
-                torch._foreach_mul_(gradients, factor)
+                compat.scale_in_place(gradients, factor)
             self.optimizer.step()
         self.discard_gradients()
         return read_norm()
@@ -178,6 +179,6 @@ def squared_norm(tensors: list[Tensor], device: torch.device) -> Tensor:
     if not tensors:
         return torch.zeros((), dtype=torch.float64, device=device)
     if tensors[0].is_cuda:
-        return torch.stack(torch._foreach_norm(tensors)).double().square().sum()
+        return torch.nn.utils.get_total_norm(tensors).double().square()
     pieces = (piece for tensor in tensors for piece in tensor.reshape(-1).split(1 << 18))
     return torch.stack([torch.dot(piece, piece) for piece in pieces]).double().sum().to(device)

@@ -21,8 +21,8 @@ from torch import Tensor, nn
 
 from halotune.models.prepare import require_input_gradients, settle
 from halotune.models.vocabulary import token_layers
+from halotune.trainers.backends.optimizers import MakeOptimizer
 from halotune.trainers.backends.single import Backend
-from halotune.trainers.optimizers import MakeOptimizer
 
 LARGEST_BUCKET = 100_000_000
 _SHORTEST_ROW = [np.array([~0, 0], np.int32)]

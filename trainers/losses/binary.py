@@ -7,8 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from halotune.dataloaders.labels import class_weights, explain_weights
-from halotune.errors import UsageError
+from halotune.core.errors import UsageError
+from halotune.dataloaders.formats.labels import class_weights, explain_weights
 from halotune.settings import Auto, limited
 from halotune.trainers.loss import Loss, Scores
 

@@ -5,9 +5,8 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from halotune.dataloaders.example import Feedback
-from halotune.errors import UsageError
-from halotune.settings import Checked
+from halotune.core.errors import UsageError
+from halotune.settings import Checked, Feedback
 from halotune.trainers.loss import Loss, Scores
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from halotune.errors import UsageError
+from halotune.core.errors import UsageError
 from halotune.settings import limited
 from halotune.trainers.loss import Loss, Scores
 

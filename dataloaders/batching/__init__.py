@@ -1,0 +1,1 @@
+"""Orders, splits and packs batches."""

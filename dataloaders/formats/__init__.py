@@ -1,0 +1,1 @@
+"""Parses rows of any supported format into examples."""

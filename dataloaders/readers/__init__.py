@@ -1,0 +1,1 @@
+"""Reads rows from files, the Hub and functions."""

@@ -1,0 +1,1 @@
+"""Errors, console output and atomic writes, which every other layer uses."""

@@ -1,0 +1,1 @@
+"""Evaluates the replies that a model generates."""

@@ -1,0 +1,1 @@
+"""Generates replies, with a local model or through a server."""

@@ -1,1 +1,0 @@
-"""How a run's processes are started, find each other, and end together."""

@@ -1,0 +1,1 @@
+"""A run's identity, life cycle and history."""

@@ -1,0 +1,61 @@
+"""Which prompts the runs behind a model trained on and held out, as their folders record it."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from halotune.core.atomic import atomic_path
+from halotune.dataloaders.conversations import History, Keys
+from halotune.runs.settings import Settings
+from halotune.settings import ModelSettings
+from halotune.storage.run_folder import HISTORY, RunFolder, run_that_made
+
+
+def write_history(folder: RunFolder, history: History) -> None:
+    for part, name in HISTORY.items():
+        with atomic_path(folder.path / name) as draft:
+            getattr(history, part).tofile(draft)
+
+
+def history_of(settings: Settings) -> History | None:
+    """None unless the model is a run's."""
+    runs = _runs_behind(settings.model)
+    if not runs:
+        return None
+    parts = {part: _read(runs, name) for part, name in HISTORY.items()}
+    on_this_data = [
+        run for run in runs if _is_older(run) and _names(run.config()["datasets"]) <= _names(settings.datasets)
+    ]
+    expected = _read(on_this_data, HISTORY["trained"])
+    return History(**parts, lacks_last_run=not (runs[0].path / HISTORY["trained"]).is_file(), expected=expected)
+
+
+def group_column_of(model: ModelSettings) -> str | None:
+    """Of the run that made the model."""
+    return next((run.config()["columns"].get("group") for run in _runs_behind(model)), None)
+
+
+def _runs_behind(model: ModelSettings) -> list[RunFolder]:
+    """Newest first, as far back as one whose record covers the rest."""
+    runs: list[RunFolder] = []
+    start = model.load_from or model.name_or_path
+    while start and (run := run_that_made(Path(start).expanduser())) and all(run.path != one.path for one in runs):
+        runs.append(run)
+        then = run.config()["model"]
+        start = (then["load_from"] or then["name_or_path"]) if _is_older(run) else ""
+    return runs
+
+
+def _is_older(run: RunFolder) -> bool:
+    """Releases up to 0.2.0 recorded at most the run's own training prompts."""
+    return not (run.path / HISTORY["contexts"]).is_file()
+
+
+def _names(datasets: Iterable[str]) -> set[str]:
+    return {Path(item).name for item in datasets}
+
+
+def _read(runs: list[RunFolder], name: str) -> Keys:
+    found = [np.fromfile(run.path / name, np.uint64) for run in runs if (run.path / name).is_file()]
+    return np.unique(np.concatenate([np.zeros(0, np.uint64), *found]))

@@ -1,0 +1,63 @@
+"""The settings, in small groups. docs/settings.md says what each one means."""
+
+from halotune.settings.common import CommonSettings, HubSettings, OutputSettings, WandbSettings
+from halotune.settings.data import DataSettings, LabelSettings, SourceSettings, TemplateSettings
+from halotune.settings.fields import Auto, Checked, Identity, Precision, dotted, is_among, limited, setting
+from halotune.settings.inference import (
+    LABELERS,
+    JudgeSettings,
+    LabelerSettings,
+    LabelingSettings,
+    ReplyEvaluationSettings,
+    SamplingSettings,
+    ServerSettings,
+)
+from halotune.settings.loss import Feedback, Head
+from halotune.settings.model import ModelSettings, PeftSettings, PolicySettings
+from halotune.settings.training import (
+    BackendSettings,
+    CheckpointSettings,
+    EvaluationSettings,
+    HumanlineSettings,
+    LoopSettings,
+    OptimizerSettings,
+    ScheduleSettings,
+)
+
+__all__ = [
+    "LABELERS",
+    "Auto",
+    "BackendSettings",
+    "Checked",
+    "CheckpointSettings",
+    "CommonSettings",
+    "DataSettings",
+    "EvaluationSettings",
+    "Feedback",
+    "Head",
+    "HubSettings",
+    "HumanlineSettings",
+    "Identity",
+    "JudgeSettings",
+    "LabelSettings",
+    "LabelerSettings",
+    "LabelingSettings",
+    "LoopSettings",
+    "ModelSettings",
+    "OptimizerSettings",
+    "OutputSettings",
+    "PeftSettings",
+    "PolicySettings",
+    "Precision",
+    "ReplyEvaluationSettings",
+    "SamplingSettings",
+    "ScheduleSettings",
+    "ServerSettings",
+    "SourceSettings",
+    "TemplateSettings",
+    "WandbSettings",
+    "dotted",
+    "is_among",
+    "limited",
+    "setting",
+]

@@ -1,0 +1,1 @@
+"""Saves trained models and adapters."""

@@ -1,0 +1,1 @@
+"""Faster implementations of a transformer's operations."""

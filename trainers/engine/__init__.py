@@ -1,0 +1,1 @@
+"""Loads a model onto a back end and runs micro-batches through it."""

@@ -1,0 +1,83 @@
+"""Loads a model onto its back end: to train it, to score with it, or to generate. Every process must enter."""
+
+import gc
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+
+from halotune.dataloaders.dataset import Dataset
+from halotune.models.prepare import prepare_model
+from halotune.models.probe import choose_path
+from halotune.models.source import ModelSource
+from halotune.runtime.devices import DTYPES
+from halotune.runtime.group import ensure_group
+from halotune.runtime.world import World
+from halotune.settings import BackendSettings
+from halotune.trainers.backends.optimizers import MakeOptimizer
+from halotune.trainers.backends.single import Backend, Placement
+from halotune.trainers.engine import memory
+from halotune.trainers.engine.backend_choice import backend_class, bytes_per_device, choose_backend
+from halotune.trainers.engine.engine import Engine
+from halotune.trainers.engine.preflight import check_gradients
+
+
+def with_backend[T: BackendSettings](settings: T, source: ModelSource, world: World) -> T:
+    """Settles `distributed`, and refuses a model that cannot fit."""
+    is_trained = settings.mode == "train"
+    footprint = memory.footprint(source, settings.optimizer if is_trained else None, DTYPES[settings.precision])
+    name = choose_backend(settings, world, footprint)
+    memory.refuse_what_cannot_fit(source, bytes_per_device(name, settings, world, footprint), world.device)
+    if name != "single":
+        ensure_group(world)
+    return replace(settings, distributed=name)  # type: ignore[arg-type]
+
+
+def load_for_training(
+    source: ModelSource,
+    settings: BackendSettings,
+    world: World,
+    data: Dataset,
+    make_optimizer: MakeOptimizer,
+    template_tokens: Collection[int],
+) -> Engine:
+    backend = _load(source, settings, world, make_optimizer, template_tokens)
+    choose_path(backend.policy.scorer, backend.score, settings.model.attention, world.all)
+    backend.policy.checkpointing.enabled = settings.model.activation_checkpointing is True
+    check_gradients(backend)
+    return Engine(backend, memory.size_microbatches(backend, settings, data))
+
+
+def load_for_scoring(source: ModelSource, settings: BackendSettings, world: World) -> Engine:
+    backend = load_for_generating(source, settings, world)
+    choose_path(backend.policy.scorer, backend.score, settings.model.attention, world.all)
+    return Engine(backend, memory.size_for_scoring(backend, settings.model))
+
+
+def load_for_generating(source: ModelSource, settings: BackendSettings, world: World) -> Backend:
+    return _load(source, settings, world, None, ())
+
+
+def _load(
+    source: ModelSource,
+    settings: BackendSettings,
+    world: World,
+    make_optimizer: MakeOptimizer | None,
+    template_tokens: Collection[int],
+) -> Backend:
+    gc.collect()  # A model's hooks refer back to it, so one that was dropped stays in memory until this.
+    torch.cuda.empty_cache()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each length, and ours change at every call.
+    is_trained = make_optimizer is not None
+    policy = prepare_model(
+        source,
+        device=world.device,
+        dtype=DTYPES[settings.precision],
+        seed=settings.seed,
+        template_tokens=template_tokens,
+        trainable=is_trained,
+    )
+    placement = Placement(settings.cpu_offload, settings.shard_within_node)
+    # A quantized reference or opponent cannot be sharded, whatever the policy is.
+    name = "single" if source.settings.quantization and not is_trained else settings.distributed
+    return backend_class(name, is_trained)(policy, world, make_optimizer, placement)
