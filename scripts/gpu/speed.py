@@ -96,7 +96,8 @@ def _time_ours(name: str, case: Case, options: argparse.Namespace, world: World)
         return name in options.profile and n_done < PROFILED_STEPS
 
     timed = time_halotune(settings, world, case.n_steps, profiling)
-    print(f"{name}: {1e3 * timed.seconds:.0f} ms a step, {time.perf_counter() - started:.0f} s with start-up\n")
+    print(f"{name}: {1e3 * timed.seconds:.0f} ms a step, {1e3 * timed.reference_seconds:.0f} ms for the reference")
+    print(f"{timed.peak_bytes / 1e9:.1f} GB, {time.perf_counter() - started:.0f} s with start-up\n")
     if name in options.profile:
         show_profile(profiler, PROFILED_STEPS, timed.seconds, world.device.type == "cuda")
         if options.traces:

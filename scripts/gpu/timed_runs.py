@@ -14,6 +14,7 @@ from unittest.mock import patch
 import torch
 from transformers import TrainerCallback
 
+from halotune.trainers.engine.engine import Engine
 from halotune.commands.train import train
 from halotune.core.atomic import write_lines
 from halotune.runs.settings import Settings
@@ -63,13 +64,21 @@ class _Clock:
 def time_halotune(settings: Settings, world: World, n_steps: int, afterwards: Callable[[int], bool]) -> Timed:
     """`afterwards` is called once the clock stops, and after each further step until it returns false."""
     clock, reference_seconds, last = _Clock(world.device, n_steps), 0.0, WARM_UP_STEPS + n_steps
-    fill = ReferenceTable.fill
+    fill, score, warm_ups = ReferenceTable.fill, Engine.score, list[float]()
+
+    def score_after_warm_up(engine: Engine, *args: Any) -> Any:
+        """Kernels compile in the first call, which is left out as the first steps are."""
+        if not warm_ups:
+            started, _ = clock.now(), score(engine, *args)
+            warm_ups.append(clock.now() - started)
+        return score(engine, *args)
 
     def timed_fill(table: ReferenceTable, *args: Any) -> bool:
         nonlocal reference_seconds
-        started, is_whole = clock.now(), fill(table, *args)
-        reference_seconds = (clock.now() - started) / (table.n_steps - 1)  # Step 1 needs none.
-        return is_whole
+        with patch.object(Engine, "score", score_after_warm_up):
+            started, is_complete = clock.now(), fill(table, *args)
+        reference_seconds = (clock.now() - started - sum(warm_ups)) / (table.n_steps - 1)  # Step 1 needs none.
+        return is_complete
 
     def write(_log: MetricsLog, record: Mapping[str, float]) -> None:
         clock.after_step(step := int(record["step"]))
