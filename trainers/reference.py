@@ -1,56 +1,62 @@
-"""The reference, as a table of log-probabilities. The plan is known, so it is filled before the first update."""
+"""The reference model's log-probabilities. For a fixed dataset, all are computed before the first update."""
 
 import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 
 import numpy as np
 import torch
 import xxhash
-from numpy.typing import NDArray
 
 from halotune.core.atomic import atomic_path
 from halotune.core.console import Progress, log
 from halotune.dataloaders.dataset import Dataset
-from halotune.dataloaders.tokens import Indices
 from halotune.models.scorer import logps_of
 from halotune.runtime.world import World
 from halotune.storage.run_folder import RunFolder
-from halotune.trainers.engine.engine import Engine, Rows, ranges
+from halotune.trainers.batches import BatchSource, StepBatch
+from halotune.trainers.engine.engine import Rows, ranges
 from halotune.trainers.engine.memory import OutOfMemoryRetry
+from halotune.trainers.objective import LogProbs
 from halotune.trainers.state import State
 
 SECONDS_BETWEEN_SAVES = 30
 TOKENS = "tokens.json"
 
-Values = NDArray[np.float32]
+
+class Reference(Protocol):
+    is_policy: bool  # Whether it equals the policy before the first update.
+
+    def logprobs(self, batch: StepBatch) -> LogProbs | None:
+        """[scored tokens] of the matched rows, then of the mismatched rows. None: the policy is its own reference."""
+
+    def evaluation(self) -> LogProbs:
+        """The same for the held-out batch."""
 
 
 class ReferenceTable:
-    """Entry 0 is the evaluation and entry n is step n. Each holds its matched rows' tokens, then its mismatched ones'.
+    """A `Reference` on disk. Entry 0 is the held-out batch, and entry n is the batch of step n, counting from 1.
 
-    Only the first epoch's entries hold matched rows; later epochs look theirs up there. `values.f32` has the entries
-    end to end, and `ends.i64` says where each ends, and is written only once they are on disk.
-    `tokens.json` has digests of the tokens that were scored, since a run's identity holds only their text.
+    Only the first epoch's entries hold matched rows; later epochs look theirs up there. `values.f32` concatenates the
+    entries, and `ends.i64` has their end offsets, written once the values are on disk. `tokens.json` has digests of the
+    scored tokens, since a run's identity covers only their text.
     """
 
     def __init__(self, data: Dataset, folder: Path, world: World, n_steps: int, is_policy: bool) -> None:
-        """`is_policy`: whether the reference is the starting policy, whose log-ratios at step 1 need no scoring."""
         self.data, self.world, self.n_steps, self.is_policy = data, world, n_steps, is_policy
         self.folder = RunFolder(folder)
         self.values_path, self.ends_path = folder / "values.f32", folder / "ends.i64"
 
-    def fill(self, engine: Engine, retry: OutOfMemoryRetry, should_stop: Callable[[], bool]) -> bool:
-        """Goes on from what is saved. Returns whether the table is whole."""
+    def fill(self, retry: OutOfMemoryRetry, should_stop: Callable[[], bool]) -> bool:
+        """Scores the entries that are not saved yet. Returns whether the table is complete."""
         if self.world.is_first:
-            self._discard_if_of_other_tokens()
+            self._discard_if_stale()
         ends = self.world.gather(self._saved_ends())[0]
-        is_exact = engine.backend.policy.scorer.dtype == torch.float32
+        is_fp32 = retry.engine.backend.policy.scorer.dtype == torch.float32
         path = self.values_path if self.world.is_first else Path(os.devnull)
         with (
             path.open("ab") as file,
@@ -58,11 +64,11 @@ class ReferenceTable:
         ):
             if self.world.is_first:
                 file.truncate(4 * (ends[-1] if ends else 0))
-            last_save, works = time.monotonic(), self._works(len(ends), is_exact)
+            last_save, passes = time.monotonic(), self._passes(len(ends), is_fp32)
             while len(ends) <= self.n_steps and not should_stop():
-                values = torch.cat([logps_of(retry(partial(engine.score, work))) for work in works])
-                works = self._works(len(ends) + 1, is_exact)
-                engine.prepare(*works)
+                values = torch.cat([logps_of(retry.score(rows)) for rows in passes])
+                passes = self._passes(len(ends) + 1, is_fp32)
+                retry.engine.prepare(*passes)
                 file.write(values.cpu().numpy().tobytes())
                 ends.append((ends[-1] if ends else 0) + len(values))
                 if time.monotonic() - last_save > SECONDS_BETWEEN_SAVES:
@@ -74,52 +80,50 @@ class ReferenceTable:
         return len(ends) > self.n_steps
 
     def open(self) -> None:
-        plan, n_scored = self.data.plan, self.data.corpus.rows["n_scored"]
+        sampler, n_scored = self.data.plan, self.data.corpus.rows["n_scored"]
         self.starts = np.array([0, *self._saved_ends()])
         self.values = np.memmap(self.values_path, np.float32, mode="r") if self.starts[-1] else np.zeros(0, np.float32)
         self.row_starts = np.zeros(len(n_scored), np.int64)
-        for index in range(min(self.n_steps, plan.steps_per_epoch)):
-            rows = plan.examples_of(index).ravel()
+        for index in range(min(self.n_steps, sampler.steps_per_epoch)):
+            rows = sampler.examples_of(index).ravel()
             self.row_starts[rows] = self.starts[index + 1] + np.cumsum(n_scored[rows]) - n_scored[rows]
 
-    def evaluation(self) -> Values:
+    def evaluation(self) -> LogProbs:
         return np.array(self.values[: self.starts[1]])
 
-    def of_step(self, index: int, rows: Indices, n_mismatched: int) -> Values:
-        """The matched rows' tokens, then the mismatched ones'."""
-        n_scored = self.data.corpus.rows["n_scored"]
-        if index == 0 and self.is_policy:
-            return np.zeros(n_scored[rows].sum() + n_mismatched, np.float32)  # They are not read.
-        matched = self.values[ranges(n_scored, rows, self.row_starts)]
-        end = self.starts[index + 2]
-        return np.concatenate([matched, self.values[end - n_mismatched : end]])
+    def logprobs(self, batch: StepBatch) -> LogProbs | None:
+        if batch.step == 0 and self.is_policy:
+            return None
+        rows, end = self.data.plan.examples_of(batch.step).ravel(), self.starts[batch.step + 2]
+        matched = self.values[ranges(self.data.corpus.rows["n_scored"], rows, self.row_starts)]
+        return np.concatenate([matched, self.values[end - batch.mismatched.n_scored : end]])
 
-    def _works(self, entry: int, is_exact: bool) -> list[Rows]:
-        corpus, plan = self.data.corpus, self.data.plan
-        step = None if entry > self.n_steps else plan[entry - 1] if entry else self.data.evaluation
+    def _passes(self, entry: int, is_fp32: bool) -> list[Rows]:
+        corpus, sampler = self.data.corpus, self.data.plan
+        step = None if entry > self.n_steps else sampler[entry - 1] if entry else self.data.evaluation
         is_known = entry == 1 and self.is_policy
-        if step is None or (is_known and self.n_steps <= plan.steps_per_epoch):
+        if step is None or (is_known and self.n_steps <= sampler.steps_per_epoch):
             return [Rows([])]
-        matched = Rows.matched(corpus, step) if entry <= plan.steps_per_epoch else Rows([])
+        matched = Rows.matched(corpus, step) if entry <= sampler.steps_per_epoch else Rows([])
         mismatched = Rows([]) if is_known else Rows.mismatched(corpus, step)
-        # Scoring both at once computes each prompt once. Training scores them apart, and the same packing is kept
-        # wherever its rounding would show: in 16 bits, and at step 1, where a reference may equal the policy.
-        return [matched + mismatched] if entry == 0 or (is_exact and entry > 1) else [matched, mismatched]
+        # One pass for both computes each prompt once. But training uses two, so keep its packing wherever a rounding
+        # difference would show: in 16 bits, and at step 1, where the reference may equal the policy.
+        return [matched + mismatched] if entry == 0 or (is_fp32 and entry > 1) else [matched, mismatched]
 
-    def _discard_if_of_other_tokens(self) -> None:
-        corpus, plan = self.data.corpus, self.data.plan
-        # The arrays that the rows are cut from, since building every row would take long.
+    def _discard_if_stale(self) -> None:
+        corpus, sampler = self.data.corpus, self.data.plan
+        # Hash the arrays that the rows are built from, since building every row would be slow.
         digest = xxhash.xxh3_64(seed=corpus.max_length)
         pieces = (corpus.rows[name] for name in ("prompt", "first_branch", "n_branches"))
-        steps = (rows for step in map(plan.__getitem__, range(self.n_steps)) for rows in (step.rows, step.partners))
+        steps = (rows for step in map(sampler.__getitem__, range(self.n_steps)) for rows in (step.rows, step.partners))
         for array in chain([corpus.tokens, corpus.piece_starts], pieces, steps):
             digest.update(np.ascontiguousarray(array).data)
         digests = {"steps": digest.hexdigest()}
-        if self.data.evaluation:  # A resumed run that no longer evaluates can use the table all the same.
-            digests["evaluation"] = digest_of(*self._works(0, is_exact=True))
+        if self.data.evaluation:  # A resumed run that no longer evaluates can still use the table.
+            digests["evaluation"] = digest_of(*self._passes(0, is_fp32=True))
         if not digests.items() <= self.folder.read(TOKENS).items():
             if self.ends_path.exists():
-                log("The stored reference scores may be of other tokens, so they are scored again.")
+                log("The stored reference scores may belong to different tokens, so they are scored again.")
                 self.ends_path.unlink()
             self.folder.path.mkdir(parents=True, exist_ok=True)
             self.folder.write(TOKENS, digests)
@@ -134,43 +138,38 @@ class ReferenceTable:
         if self.world.is_first:
             file.flush()
             os.fsync(file.fileno())
-            with atomic_path(self.ends_path) as draft:
-                np.array(ends, np.int64).tofile(draft)
+            with atomic_path(self.ends_path) as temporary:
+                np.array(ends, np.int64).tofile(temporary)
 
 
-@dataclass(frozen=True)
+@dataclass
 class LaggedReference:
-    """Humanline's: the policy as it was before its last update. It scores each step's rows one step early."""
+    """Humanline's `Reference`: the policy before its last update. So it scores each batch one step early."""
 
-    start: ReferenceTable
-    engine: Engine
+    initial: Reference
+    batches: BatchSource
     retry: OutOfMemoryRetry
     state: State
+    is_policy = True
 
-    def evaluation(self) -> Values:
-        return self.start.evaluation()
+    def evaluation(self) -> LogProbs:
+        return self.initial.evaluation()
 
-    def of_step(self, index: int, rows: Indices, n_mismatched: int) -> Values:
-        state = self.state
-        values = np.array(state.next_reference, np.float32) if index else self.start.of_step(0, rows, n_mismatched)
-        works = self._works(index)
-        is_stale = state.next_reference_tokens not in (None, digest_of(*works))
-        if index and (is_stale or len(values) != sum(work.n_scored for work in works)):
-            values = self._score(works)  # The earlier policy is gone, so for this step the present one stands in.
-        if index + 1 < len(self.start.data.plan):
-            works = self._works(index + 1)
-            state.next_reference, state.next_reference_tokens = self._score(works).tolist(), digest_of(*works)
-        return values
+    def logprobs(self, batch: StepBatch) -> LogProbs | None:
+        state, both = self.state, batch.matched + batch.mismatched
+        values = np.array(state.next_reference, np.float32)
+        if batch.step and (state.next_reference_tokens not in (None, digest_of(both)) or len(values) != both.n_scored):
+            values = self._score(batch)  # The earlier policy never scored these tokens, so use the current one.
+        if upcoming := self.batches.peek(batch.step + 1):
+            state.next_reference = self._score(upcoming).tolist()
+            state.next_reference_tokens = digest_of(upcoming.matched, upcoming.mismatched)
+        return values if batch.step else None
 
-    def _works(self, index: int) -> list[Rows]:
-        corpus, step = self.start.data.corpus, self.start.data.plan[index]
-        return [Rows.matched(corpus, step), Rows.mismatched(corpus, step)]
-
-    def _score(self, works: list[Rows]) -> Values:
-        return logps_of(torch.cat([self.retry(partial(self.engine.score, work)) for work in works])).cpu().numpy()
+    def _score(self, batch: StepBatch) -> LogProbs:
+        return logps_of(torch.cat([self.retry.score(batch.matched), self.retry.score(batch.mismatched)])).cpu().numpy()
 
 
-def digest_of(*works: Rows) -> str:
-    """Of their tokens, and of which are scored."""
-    sequences = (sequence for work in works for row in work.rows for sequence in row)
+def digest_of(*groups: Rows) -> str:
+    """Covers the tokens, and which of them are scored."""
+    sequences = (sequence for group in groups for row in group.rows for sequence in row)
     return xxhash.xxh3_64_hexdigest(b"|".join(sequence.tobytes() for sequence in sequences))

@@ -3,16 +3,14 @@
 import math
 from dataclasses import dataclass
 
-from halotune.runs.settings import Settings
-
-# An adapter starts at zero and has few weights to work with, so it needs larger steps than the whole model does.
+# An adapter starts at zero and has few parameters, so it needs a higher learning rate than full fine-tuning.
 ADAPTER_LR_MULTIPLIER = 10
 LOREFT_LR_MULTIPLIER = 50
 
 
-def peak_lr(settings: Settings, adapter_type: str | None) -> float:
+def default_lr(full_model_lr: float, adapter_type: str | None) -> float:
     multiplier = {None: 1, "loreft": LOREFT_LR_MULTIPLIER}.get(adapter_type, ADAPTER_LR_MULTIPLIER)
-    return settings.lr or float(f"{settings.loss.default_lr * settings.model.lr_multiplier * multiplier:.6g}")
+    return float(f"{full_model_lr * multiplier:.6g}")
 
 
 @dataclass(frozen=True)
@@ -22,7 +20,7 @@ class Schedule:
     warmup: float
 
     def share_of_peak(self, index: int) -> float:
-        """Steps count from 0. No step has a rate of 0: the first is one notch up, and the last one notch short."""
+        """Steps count from 0. Warm-up starts above zero and decay ends above it, so that no step is wasted."""
         n_warmup = math.ceil(round(self.warmup * self.n_steps, 6))
         if index < n_warmup:
             return (index + 1) / n_warmup

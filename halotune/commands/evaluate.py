@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from halotune.commands.job import check_model_has_tokens, find_reference
+from halotune.commands.job import check_model_has_tokens, find_reference, make_evaluation
 from halotune.core.atomic import write_lines
 from halotune.core.console import log
 from halotune.core.errors import UsageError
@@ -106,7 +106,7 @@ class _Trial:
     def run(self, should_stop: Callable[[], bool]) -> Summary:
         """One model is in memory at a time."""
         data, replies, journals = self.data, self.replies, self.folder.path / "replies"
-        evaluation = Evaluation(self.settings, data.corpus, data.evaluation) if data and data.evaluation else None
+        evaluation = make_evaluation(self.settings, data) if data else None
         if replies:
             replies.sample_opponent(self.world, journals, should_stop)
         theirs, their_replies = self._try(self.reference, evaluation, "reference", should_stop)
@@ -116,14 +116,14 @@ class _Trial:
         after: Metrics = {}
         if evaluation:
             logps = logps_of(theirs if self.reference else ours).cpu().numpy()
-            before, after = evaluation.figures(theirs, logps) if self.reference else {}, evaluation.figures(ours, logps)
+            before, after = evaluation.metrics(theirs, logps) if self.reference else {}, evaluation.metrics(ours, logps)
         if replies:
             replies.opponents = replies.opponents or their_replies
             after |= replies.figures(our_replies, self.world, journals, should_stop)
             if their_replies and replies.text_metrics:
                 before |= replace(replies, labeler=None).figures(their_replies, self.world, journals)
         summary = {
-            "examples": len(evaluation.step.examples) if evaluation else len(our_replies),
+            "examples": len(data.evaluation.examples) if data and data.evaluation else len(our_replies),
             "reference": self.reference and (self.reference.settings.load_from or self.reference.base),
             "eval_before": as_json(before),
             "eval_after": as_json(after),
@@ -142,7 +142,7 @@ class _Trial:
         if evaluation:
             engine = load_for_scoring(source, self.settings, self.world)
             backend = engine.backend
-            outputs = OutOfMemoryRetry(engine, may_checkpoint=False)(lambda: evaluation.score(engine))
+            outputs = OutOfMemoryRetry(engine)(lambda: evaluation.score(engine))
         else:
             backend = load_for_generating(source, self.settings, self.world)
         if not (self.replies and self.replies.is_worth_generating(backend)):

@@ -30,8 +30,9 @@ from halotune.runs.resolve import other_start_date, resolved
 from halotune.runs.settings import Settings
 from halotune.storage.run_folder import RunFolder
 from halotune.trainers.backends.optimizers import MakeOptimizer, optimizer_factory
+from halotune.trainers.batches import StepBatch
 from halotune.trainers.evaluation import Evaluation
-from halotune.trainers.schedule import peak_lr
+from halotune.trainers.schedule import default_lr
 
 _SPLIT = "the held-out rows"
 
@@ -98,7 +99,7 @@ def _plan(given: Settings, device: torch.device, today: date | None) -> Job:
                 + (" What an earlier run trained on is never held out." if history else "")
             )
         settings = _resolved(resolved(given, preprocessor, device), source, data)
-        evaluation = Evaluation(settings, data.corpus, data.evaluation) if data.evaluation else None
+        evaluation = make_evaluation(settings, data)
         replies = plan_replies(settings, preprocessor, evaluated_prompts(settings, splits, data), device)
         identity = identity_of(settings, source, reference, corpus.digest, encoder.template.source)
         identity |= {_SPLIT: data.sides.digest} if data.sides.digest else {}
@@ -138,6 +139,10 @@ def _may_have_begun_by_prompt(given: Settings, corpus: Corpus, history: History 
             if identity.get("the data") == corpus.digest and _SPLIT not in identity:
                 return split_rows(corpus.rows, corpus.links, given, history).digest is not None
     return False
+
+
+def make_evaluation(settings: Settings, data: Dataset) -> Evaluation | None:
+    return Evaluation(settings.loss, settings, StepBatch.of(data.corpus, data.evaluation)) if data.evaluation else None
 
 
 def make_exporter(settings: Settings, source: ModelSource, encoder: Encoder) -> Exporter:
@@ -188,7 +193,7 @@ def _resolved(settings: Settings, source: ModelSource, data: Dataset) -> Setting
         settings,
         loss=settings.loss.fitted_to(counts["desirable"], counts["undesirable"]),
         n_examples=n_examples,
-        lr=peak_lr(settings, source.adapter_type),
+        lr=settings.lr or default_lr(settings.loss.default_lr * settings.model.lr_multiplier, source.adapter_type),
         # Ten times a run, but never so often that evaluating takes more than about an eighth of the time.
         eval_every=settings.eval_every or max(-(-n_examples // 10), 2 * n_evaluated),
     )

@@ -26,6 +26,7 @@ from halotune.runtime.signals import Stopped, StopRequest
 from halotune.runtime.world import World
 from halotune.storage.run_folder import ENDING, REPORT, TEMPLATE, RunFolder
 from halotune.trainers.backends.single import Backend
+from halotune.trainers.batches import CorpusBatches
 from halotune.trainers.checkpoints import Checkpoints
 from halotune.trainers.divergence import Divergence
 from halotune.trainers.engine import memory
@@ -126,25 +127,28 @@ def _train(job: Job, active: ActiveRun, arguments: Sequence[str]) -> None:
         replies = RunReplies(job.replies, engine.backend, folder)
         replies.before_training(should_stop)
         retry = memory.OutOfMemoryRetry(engine, settings.model.activation_checkpointing == "auto")
-        divergence = Divergence(settings, job.data, engine, retry, state)
+        batches = CorpusBatches(job.data.corpus, job.data.plan)
+        divergence = Divergence(settings.loss, settings, batches.get(0), retry, state)
         if checkpoint:  # Only now: the reference is the policy as it started.
             checkpoints.load(checkpoint, engine.backend)
             log(f"Resuming after step {state.step}, from {checkpoint}.")
 
-        reference = LaggedReference(table, engine, retry, state) if table and settings.humanline else table
+        reference = LaggedReference(table, batches, retry, state) if table and settings.humanline else table
         trainer = Trainer(
             settings,
-            job.data,
-            engine,
-            retry,
+            settings.loss,
+            settings,
+            settings.model.max_grad_norm,
+            batches,
             reference,
+            retry,
             job.evaluation,
             replies.measure,
+            divergence,
             checkpoints,
             metrics_log,
             should_stop,
             state,
-            divergence,
         )
         trainer.train()
         if world.any(time.monotonic() - trainer.last_checkpoint > SECONDS_WORTH_SAVING):
@@ -179,7 +183,7 @@ def _load_policy(job: Job, world: World) -> Engine:
 def _reference_table(job: Job, engine: Engine, should_stop: Callable[[], bool]) -> ReferenceTable:
     n_steps = 1 if job.settings.humanline else len(job.data.plan)
     table = ReferenceTable(job.data, job.folder.reference, engine.world, n_steps, is_policy=job.reference is None)
-    if not table.fill(engine, memory.OutOfMemoryRetry(engine, may_checkpoint=False), should_stop):
+    if not table.fill(memory.OutOfMemoryRetry(engine), should_stop):
         raise Stopped("Stopped while scoring the reference. What is scored is saved, and the same command resumes.")
     table.open()
     return table

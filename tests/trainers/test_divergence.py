@@ -62,7 +62,9 @@ def test_a_failed_run_stays_failed_until_it_is_started_over(train, fails, folder
 
 def test_a_run_that_another_guard_stopped_stays_failed(fails, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("halotune.trainers.objective.Objective.of_part", lambda _, outputs, __: outputs.sum() * math.nan)
+        patch.setattr(
+            "halotune.trainers.objective.Objective.microbatch_loss", lambda _, outputs, __: outputs.sum() * math.nan
+        )
         fails("sft", PAIRS, USUAL, status=1)
     assert "NaN or infinite at steps 1 to 3" in fails("sft", PAIRS, USUAL, status=1)
 

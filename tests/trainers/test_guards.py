@@ -23,7 +23,9 @@ def alter_output(monkeypatch, owner, name, change):
 def plant_in_steps(monkeypatch, steps, change):
     """Changes the loss that these steps train on. Each step has one micro-batch."""
     numbers = count(1)
-    alter_output(monkeypatch, Objective, "of_part", lambda loss: change(loss) if next(numbers) in steps else loss)
+    alter_output(
+        monkeypatch, Objective, "microbatch_loss", lambda loss: change(loss) if next(numbers) in steps else loss
+    )
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from halotune.runtime.devices import free_memory, is_out_of_memory, total_memory
 from halotune.settings import BackendSettings, ModelSettings
 from halotune.trainers.backends.optimizers import is_8bit
 from halotune.trainers.backends.single import Backend
-from halotune.trainers.engine.engine import Engine
+from halotune.trainers.engine.engine import Engine, Rows
 
 # Tokens times the model's width, beyond which a larger micro-batch is no faster, and the bounds on those tokens.
 BUSY = {"cpu": (1 << 19, 256, 4096), "cuda": (1 << 25, 4096, 32768)}
@@ -105,11 +105,15 @@ def _width(backend: Backend) -> int:
     return getattr(backend.policy.scorer.config, "hidden_size", 1024)
 
 
+@dataclass(frozen=True)
 class OutOfMemoryRetry:
-    """Runs a pass again in smaller pieces, which gives the same result."""
+    """Repeats a pass that ran out of memory with smaller micro-batches, which gives the same result."""
 
-    def __init__(self, engine: Engine, may_checkpoint: bool) -> None:
-        self.engine, self.may_checkpoint = engine, may_checkpoint
+    engine: Engine
+    may_checkpoint: bool = False
+
+    def score(self, rows: Rows) -> Tensor:
+        return self(lambda: self.engine.score(rows))
 
     def __call__[T](self, attempt: Callable[[], T]) -> T:
         while True:
