@@ -1,1 +1,1 @@
-"""From files to packed tokens. Nothing here knows a model."""
+"""Turns data files into packed batches of tokens. Nothing here depends on a model."""

@@ -1,4 +1,4 @@
-"""A run's data, ready to plan steps from: read, tokenised, split, counted and checked."""
+"""Prepares a run's data: reads, tokenizes, splits, counts and checks it."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from halotune.core.errors import UsageError
 from halotune.dataloaders.advantages import with_advantages
 from halotune.dataloaders.batching.sampler import BatchSampler, Step
-from halotune.dataloaders.conversations import History
-from halotune.dataloaders.report import count_side
-from halotune.dataloaders.sources import Split, SplitName, say_how_read
-from halotune.dataloaders.splits import Sides, nothing_held_out, split_rows, thinned
+from halotune.dataloaders.conversations import History, Mask
+from halotune.dataloaders.report import count_split
+from halotune.dataloaders.sources import Split, SplitName
+from halotune.dataloaders.splits import TrainTestSplit, dropped_rows, no_test_rows_error, split_rows
 from halotune.dataloaders.store.cache import cached_corpus
 from halotune.dataloaders.store.corpus import Corpus
-from halotune.dataloaders.store.writer import Needs, write_corpus
+from halotune.dataloaders.store.writer import LossNeeds, write_corpus
 from halotune.dataloaders.tokenization.encoding import Encoder
 from halotune.dataloaders.tokenization.truncation import Limits
 from halotune.dataloaders.tokens import Indices
@@ -30,15 +30,16 @@ class Dataset:
     evaluation: Step | None
     report: dict[str, dict[str, Any]]
     unused_columns: list[str]
-    sides: Sides
+    sides: TrainTestSplit
 
 
 def load_corpus(settings: DataSettings, splits: list[Split], encoder: Encoder, limits: Limits) -> Corpus:
-    needs = Needs(settings.loss.feedback, settings.loss.head == "reward")
-    say_how_read(splits)
+    needs = LossNeeds(settings.loss.feedback, settings.loss.head == "reward")
+    for split in splits:
+        split.log_guesses()
     tables = [(split.table.fingerprint(), split.side, split.is_only_dataset) for split in splits]
-    ingredients = (tables, settings.columns, settings.labels, encoder.fingerprint(), limits, needs)
-    return cached_corpus(ingredients, partial(write_corpus, splits=splits, encoder=encoder, limits=limits, needs=needs))
+    cache_key = (tables, settings.columns, settings.labels, encoder.fingerprint(), limits, needs)
+    return cached_corpus(cache_key, partial(write_corpus, splits=splits, encoder=encoder, limits=limits, needs=needs))
 
 
 def prepare_dataset(
@@ -51,7 +52,7 @@ def prepare_dataset(
 ) -> Dataset:
     rows, sides = corpus.rows, split_rows(corpus.rows, corpus.links, settings, history, by_prompt)
     examples, dropped = _select(settings, corpus, sides.is_test)
-    report = {side: count_side(rows, examples[side], sides.shared_prompts, dropped[side]) for side in examples}
+    report = {name: count_split(rows, examples[name], sides.shared_prompts, dropped[name]) for name in examples}
     used = "train" if settings.is_for_training else "test"
     if not len(examples["train"]) and settings.is_for_training:
         reasons = ", ".join(f"{count} for {reason}" for reason, count in report["train"]["dropped"].items())
@@ -60,11 +61,11 @@ def prepare_dataset(
             cause = "Every row was held out by an earlier run, or is in the test data. test_fraction=0 trains on them."
         raise UsageError(f"datasets: nothing is left to train on. {cause}")
     if not len(examples[used]):
-        raise nothing_held_out(history)
+        raise no_test_rows_error(history)
     _check_truncation(rows, examples[used].ravel(), settings.max_truncated, limits.max_length, model_limit)
 
     if settings.loss.feedback == "scores":
-        rows = with_advantages(rows, [side.ravel() for side in examples.values()])
+        rows = with_advantages(rows, [indices.ravel() for indices in examples.values()])
         corpus = replace(corpus, rows=rows)
     if settings.loss.compares_replies and not rows["advantage"][examples[used]].any():
         raise UsageError(
@@ -72,42 +73,37 @@ def prepare_dataset(
             "For one reply a prompt, use loss=kto or loss=ppo."
         )
 
-    def plan(side: str, n_examples: int) -> BatchSampler:
+    def sampler(name: str, n_examples: int) -> BatchSampler:
         return BatchSampler(
             rows,
-            examples[side],
+            examples[name],
             batch_size=settings.model.batch_size,
             n_examples=n_examples,
-            seed=settings.seed if side == "train" else settings.split_seed,
+            seed=settings.seed if name == "train" else settings.split_seed,
             shuffle=settings.shuffle,
             with_partners=settings.loss.needs_kl,
             whole_prompts=settings.loss.compares_replies,
         )
 
     n_evaluated = min(settings.n_eval_examples, len(examples["test"]))
-    evaluation = plan("test", n_evaluated).as_one_step() if n_evaluated else None
+    evaluation = sampler("test", n_evaluated).as_one_step() if n_evaluated else None
     n_trained = settings.n_examples or settings.n_epochs * len(examples["train"])
-    return Dataset(corpus, plan("train", n_trained), evaluation, report, corpus.unused_columns, sides)
+    return Dataset(corpus, sampler("train", n_trained), evaluation, report, corpus.unused_columns, sides)
 
 
-def _select(
-    settings: DataSettings, corpus: Corpus, is_test: NDArray[np.bool_]
-) -> tuple[dict[str, Indices], dict[str, dict[str, int]]]:
-    """Each side's examples, and how many rows it lost for each reason."""
+def _select(settings: DataSettings, corpus: Corpus, is_test: Mask) -> tuple[dict[str, Indices], dict[str, dict]]:
+    """The examples of each split, and the number of rows dropped from it for each reason."""
     rows = corpus.rows
     is_used = rows["n_branches"] > 0
-    sides = {"train": ~is_test, "test": is_test}
-    dropped = {
-        side: corpus.dropped[side] | {"undesirable": int(np.sum(mask & ~is_used))} for side, mask in sides.items()
-    }
-    for desirable, name in ((True, "frac_unique_desirable"), (False, "frac_unique_undesirable")):
-        left_out = thinned(
-            rows, ~is_test & is_used, desirable, getattr(settings, name), settings.seed if settings.shuffle else None
-        )
-        is_used[left_out], dropped["train"][name] = False, len(left_out)
+    masks = {"train": ~is_test, "test": is_test}
+    dropped = {name: corpus.dropped[name] | {"undesirable": int(np.sum(masks[name] & ~is_used))} for name in masks}
+    seed = settings.seed if settings.shuffle else None
+    for desirable, setting in ((True, "frac_unique_desirable"), (False, "frac_unique_undesirable")):
+        left_out = dropped_rows(rows, ~is_test & is_used, desirable, getattr(settings, setting), seed)
+        is_used[left_out], dropped["train"][setting] = False, len(left_out)
     width = 2 if settings.loss.feedback == "pairs" else 1
-    examples = {side: np.flatnonzero(mask & is_used).reshape(-1, width) for side, mask in sides.items()}
-    return examples, {side: {reason: n for reason, n in counts.items() if n} for side, counts in dropped.items()}
+    examples = {name: np.flatnonzero(mask & is_used).reshape(-1, width) for name, mask in masks.items()}
+    return examples, {name: {reason: n for reason, n in counts.items() if n} for name, counts in dropped.items()}
 
 
 def _check_truncation(table: NDArray, rows: Indices, allowed: float, max_length: int, model_limit: int | None) -> None:

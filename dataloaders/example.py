@@ -1,4 +1,4 @@
-"""What every source is read into."""
+"""The types that every data source is parsed into."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,7 @@ MAX_ROW_BYTES = 4_000_000
 MAX_TURNS = 1000
 MAX_NESTING = 64
 
-_JSON = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str)
+to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str).encode
 
 Record = Mapping[str, Any]
 Records = Iterator[tuple[int, Record]]
@@ -38,7 +38,7 @@ class Reply:
     desirable: bool = True
     score: float | None = None
     cut_off: bool = False
-    """Its generation ran out of tokens, so it must not be taught to end there."""
+    """Generation hit its token limit, so the reply gets no end-of-turn token."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +61,7 @@ class Dropped:
 
 
 class BadRow(Exception):
-    """A mistake in one row. Whoever reads the file adds the file's name and the row's number."""
+    """A mistake in one row. The caller adds the file name and row number with `at`."""
 
     def __init__(self, problem: str, column: str | None = None) -> None:
         super().__init__(problem)
@@ -71,9 +71,9 @@ class BadRow(Exception):
         return f"{place}, column '{self.column}': {self}" if self.column else f"{place}: {self}"
 
 
-def shown(value: Any) -> str:
+def preview(value: Any) -> str:
     try:
-        return f"{json.dumps(value, ensure_ascii=False, default=str):.80}"
+        return f"{to_json(value):.80}"
     except RecursionError:
         return "a deeply nested value"
 
@@ -91,15 +91,15 @@ def without_replies(example: Example) -> Example:
 
 
 def canonical(value: object) -> bytes:
-    """What a prompt's or a reply's key is the hash of."""
+    """The bytes that are hashed to give a prompt's or a reply's key."""
     try:
-        return _JSON.encode(value).encode()
+        return to_json(value).encode()
     except UnicodeEncodeError:
         raise BadRow("the text holds half of a surrogate pair, such as a cut-off emoji. Remove it.") from None
 
 
 def canonical_texts(example: Example) -> list[bytes]:
-    """The prompt's, then each reply's."""
+    """The canonical bytes of the prompt, then of each reply."""
     texts = [canonical([example.prompt, example.tools])]
     texts += [canonical(reply.turns) + b" cut off" * reply.cut_off for reply in example.replies]
     if (size := sum(map(len, texts))) > MAX_ROW_BYTES:
@@ -107,7 +107,8 @@ def canonical_texts(example: Example) -> list[bytes]:
     return texts
 
 
-def screened(example: Example) -> Example | Dropped:
+def filtered(example: Example) -> Example | Dropped:
+    """Drops an example that has an empty prompt, an empty reply or two equal replies."""
     if all(is_blank(message) for message in example.prompt if message["role"] != "system"):
         return Dropped("empty_prompt")
     for reply in example.replies:

@@ -12,8 +12,8 @@ from halotune.core.errors import UsageError
 from halotune.dataloaders.conversations import LINK, History, links_of
 from halotune.dataloaders.example import BadRow, Dropped, Example, Kind, canonical_texts, without_replies
 from halotune.dataloaders.formats.messages import resembles_messages
-from halotune.dataloaders.sources import Split, SplitName, say_how_read
-from halotune.dataloaders.splits import nothing_held_out, split_rows
+from halotune.dataloaders.sources import Split, SplitName
+from halotune.dataloaders.splits import no_test_rows_error, split_rows
 from halotune.dataloaders.store.corpus import ROW
 from halotune.settings import SourceSettings
 
@@ -23,10 +23,10 @@ class Prompt:
     example: Example
     """Without replies."""
     key: int
-    """As the corpus's `prompt_key`."""
+    """The same hash as the corpus's `prompt_key`."""
     place: str
     references: list[str] = field(default_factory=list)
-    """The data's own good replies to it."""
+    """The desirable replies that the data has for this prompt."""
 
     @staticmethod
     def of(place: str, example: Example) -> "Prompt":
@@ -51,7 +51,7 @@ class Prompt:
 
     @property
     def text(self) -> str:
-        """For a reader that knows no turns."""
+        """The prompt as one string, for code that cannot take messages."""
         written = self.as_written
         return written if isinstance(written, str) else "\n\n".join(f"{m['role']}: {m['content']}" for m in written)
 
@@ -59,31 +59,32 @@ class Prompt:
 def examples_in(
     splits: list[Split], settings: SourceSettings, dropped: Counter[str], history: History | None = None
 ) -> Iterator[tuple[str, Example]]:
-    """Those of `settings.split`: all but a dataset's own test rows, or just the rows that training holds out."""
-    say_how_read(splits)
+    """With split=train, every example outside the datasets' test splits. With split=test, those held out."""
+    for split in splits:
+        split.log_guesses()
     if settings.split == "train":
         yield from _examples([split for split in splits if split.side != SplitName.TEST] or splits, dropped)
         return
     yield from _examples([split for split in splits if split.side == SplitName.TEST], dropped)
-    if undivided := [split for split in splits if split.side == SplitName.EITHER]:
+    if unsplit := [split for split in splits if split.side == SplitName.EITHER]:
         keys = _held_out_keys(splits, settings, history)
-        yield from (item for item in _examples(undivided, Counter()) if Prompt.of(*item).key in keys)
+        yield from (item for item in _examples(unsplit, Counter()) if Prompt.of(*item).key in keys)
 
 
 def read_prompts(
     splits: list[Split], settings: SourceSettings, limit: int | None, dropped: Counter[str], history: History | None
 ) -> list[Prompt]:
-    """The distinct prompts in file order. Of more than `limit`, the seed picks some, unless shuffle=false."""
+    """The distinct prompts in file order. At most `limit`: a seeded sample, or the first if shuffle=false."""
     prompts = _distinct(examples_in(splits, settings, dropped, history))
     if not prompts:
         reasons = ", ".join(f"{count} for {reason}" for reason, count in dropped.items())
-        raise UsageError(f"datasets: every row was dropped: {reasons}.") if dropped else nothing_held_out(history)
+        raise UsageError(f"datasets: every row was dropped: {reasons}.") if dropped else no_test_rows_error(history)
     order = np.random.default_rng(settings.seed).permutation(len(prompts)) if settings.shuffle else range(len(prompts))
     return [prompts[index] for index in np.sort(order[:limit])]
 
 
 def prompts_with_keys(splits: list[Split], keys: Iterable[int], needs_references: bool) -> list[Prompt]:
-    """The text behind some of a corpus's held-out rows. References may be anywhere, so they take a whole reading."""
+    """The held-out prompts with these keys. References may be in any row, so collecting them reads all the data."""
     wanted, missing = set(keys), set(keys)
 
     def found() -> Iterator[tuple[str, Example]]:
@@ -117,7 +118,7 @@ def _examples(splits: list[Split], dropped: Counter[str]) -> Iterator[tuple[str,
 
 
 def _held_out_keys(splits: list[Split], settings: SourceSettings, history: History | None) -> set[int]:
-    """Splits as training does, which never sees a prompt that has no reply."""
+    """Reproduces training's split, in which prompts without a reply take no part."""
     links: list[tuple[int, int, bool]] = []
 
     def entries() -> Iterator[tuple[int, SplitName, Kind, bool]]:

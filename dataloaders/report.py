@@ -11,7 +11,7 @@ from halotune.dataloaders.tokens import Indices
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def count_side(table: NDArray, examples: Indices, others_prompts: NDArray, dropped: dict[str, int]) -> dict[str, Any]:
+def count_split(table: NDArray, examples: Indices, shared_prompts: NDArray, dropped: dict[str, int]) -> dict[str, Any]:
     def column(name: str) -> NDArray:
         return table[name][examples]
 
@@ -28,22 +28,22 @@ def count_side(table: NDArray, examples: Indices, others_prompts: NDArray, dropp
         "truncated_replies": int(np.sum(column("turns_cut"))),
         "duplicates": duplicates,
         "contradictory": contradictory,
-        "shared_prompts": len(np.intersect1d(column("prompt_key"), others_prompts)),
+        "shared_prompts": len(np.intersect1d(column("prompt_key"), shared_prompts)),
         "dropped": dropped,
     }
 
 
 def pairs_in(table: NDArray, rows: Indices) -> Indices:
-    """Where among these rows a pair's chosen row is followed by its rejected one."""
+    """The positions in `rows` of each chosen row that is followed by its pair's rejected row."""
     from_pair, desirable = table["kind"][rows] == Kind.PAIR, table["desirable"][rows]
     return np.flatnonzero((from_pair & desirable)[:-1] & (from_pair & ~desirable)[1:] & (np.diff(rows) == 1))
 
 
 def _repeats(table: NDArray, rows: Indices) -> tuple[int, int]:
-    """How many rows or pairs repeat an earlier one, and how many occur with both verdicts."""
+    """How many rows or pairs repeat an earlier one, and how many occur with contradictory labels."""
     prompts, replies, scores = (table[name][rows] for name in ("prompt_key", "reply_key", "score"))
     chosen = pairs_in(table, rows)
-    # A pair is one item, keyed alike in either order, whose verdict is which of its replies won.
+    # A pair counts as one item: its key ignores the order of the replies, and its label is which of them won.
     scores[chosen] = replies[chosen] > replies[chosen + 1]
     replies[chosen] += replies[chosen + 1]
     keys, scores = (np.delete(values, chosen + 1) for values in (prompts * _MIXER + replies, scores))

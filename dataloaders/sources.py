@@ -1,4 +1,4 @@
-"""Turns `datasets` and `test_datasets` into examples, each with its side and its place for messages."""
+"""Turns `datasets` and `test_datasets` into examples, each with its split and, for errors, its file and row."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -9,13 +9,13 @@ from itertools import islice
 
 from halotune.core.console import log, printable
 from halotune.core.errors import UsageError, did_you_mean, first_line
-from halotune.dataloaders.example import BadRow, Dropped, Example, Kind, Record, Records, screened, without_replies
-from halotune.dataloaders.formats.column_names import is_complaint
+from halotune.dataloaders.example import BadRow, Dropped, Example, Kind, Record, Records, filtered, without_replies
+from halotune.dataloaders.formats.column_names import is_negative_name
 from halotune.dataloaders.formats.columns import NO_COLUMN, normal
 from halotune.dataloaders.formats.labels import Labels, UnknownLabel
 from halotune.dataloaders.formats.nested import with_inner_column
 from halotune.dataloaders.formats.parser import Shapes
-from halotune.dataloaders.formats.unused_columns import SpareColumns
+from halotune.dataloaders.formats.unused_columns import UnusedColumns
 from halotune.dataloaders.readers.cells import is_empty
 from halotune.dataloaders.readers.locations import TEST_NAMES, Location, Table, locate
 from halotune.dataloaders.readers.public import LAYOUTS, Rewritten
@@ -38,12 +38,12 @@ class Split:
     columns: dict[str, str]
     labels: LabelSettings
     bare_prompts: bool = False
-    """Whether a prompt is of use without a reply."""
+    """Whether to keep prompts that have no reply."""
     keeps_unrated: bool = False
-    """Whether a reply is of use without its rating."""
+    """Whether to keep replies that have no rating."""
     is_only_dataset: bool = True
     unused_columns: dict[str, None] = field(default_factory=dict, init=False, compare=False)
-    """Of the rows that have been read so far."""
+    """An ordered set, which is filled as rows are read."""
 
     @cached_property
     def first_columns(self) -> list[str]:
@@ -58,60 +58,52 @@ class Split:
         layouts = dict.fromkeys(map(tuple, self.table.first_rows))
         return {} if self._rewrite else {name: column for row in layouts for name, column in fields_in(row).items()}
 
-    def possible_labels(self) -> dict[str, str]:
-        return self._first_spare_columns().possible_labels()
-
-    def notes(self) -> Iterator[str]:
-        """What was decided here, and not by a setting or a column's own name."""
-        columns = Shapes(self.columns).columns
-        taken = [
-            f"{column!r} as the {name}" for name, column in self.fields.items() if columns.is_aliased(name, column)
-        ]
-        if taken:
-            yield f"reading {', '.join(taken)}."
+    def log_guesses(self) -> None:
+        """Logs each guess that was made about the columns."""
+        is_aliased = Shapes(self.columns).columns.is_aliased
+        if taken := [f"{column!r} as the {name}" for name, column in self.fields.items() if is_aliased(name, column)]:
+            log(printable(f"{self.table.name}: reading {', '.join(taken)}."))
         if self._labels != self.labels:
-            yield f"labels.* does not fit {self.fields['label']!r}, which is read without it."
+            column = self.fields["label"]
+            log(printable(f"{self.table.name}: labels.* does not fit {column!r}, which is read without it."))
 
     def __iter__(self) -> Iterator[tuple[str, Example | Dropped]]:
-        # What a public layout is rewritten into needs no mapping, and must not get one meant for another dataset.
-        rewrite = self._rewrite
-        shapes = (
-            Shapes()
-            if rewrite
-            else Shapes(self._columns, self._labels, self.bare_prompts, self.keeps_unrated, self.table.first_rows)
-        )
-        is_imitated = not (rewrite or self.bare_prompts or self.keeps_unrated or self._declines_labels)
-        spare = self._first_spare_columns(self._columns)
+        # Rewritten rows have standard columns, and must not get a mapping that is meant for another dataset.
+        rewrite, shapes = self._rewrite, Shapes()
+        if not rewrite:
+            shapes = Shapes(self._columns, self._labels, self.bare_prompts, self.keeps_unrated, self.table.first_rows)
+        checks_ratings = not (rewrite or self.bare_prompts or self.keeps_unrated or self._ignores_labels)
+        scanner = self.scan_first_rows(self._columns)
 
         @lru_cache(maxsize=64)
         def unused_in(columns: tuple[str, ...]) -> list[str]:
-            unused = [] if rewrite else _unused(columns, shapes)
+            unused = [] if rewrite else _unused_columns(columns, shapes)
             self.unused_columns.update(dict.fromkeys(unused))
             return unused
 
         groups: dict[int, str] = {}  # By row number, which a rewritten row keeps.
-        records = self._noting_groups(groups) if "group" in self.columns else self.table.records()
-        for number, record in self._guarded(rewrite(records)) if rewrite else records:
+        records = self._record_groups(groups) if "group" in self.columns else self.table.records()
+        for number, record in self._with_usage_errors(rewrite(records)) if rewrite else records:
             place, group = f"{self.table.name}, row {number}", groups.pop(number, None)
             if isinstance(record, Dropped):
                 yield place, record
                 continue
             try:
-                items, unused = list(shapes.read(record)), unused_in(tuple(record))
-                is_searched = is_imitated and getattr(items[0], "kind", None) is Kind.DEMONSTRATION
-                if is_searched and (column := spare.add(record, unused, shapes.fields_in(tuple(record)))):
-                    raise spare.refusal(column)
+                items, unused = shapes.read(record), unused_in(tuple(record))
+                is_searched = checks_ratings and getattr(items[0], "kind", None) is Kind.DEMONSTRATION
+                if is_searched and (column := scanner.add(record, unused, shapes.fields_in(tuple(record)))):
+                    raise scanner.error_for(column)
             except UnknownLabel as problem:
                 raise UsageError(f"{problem.at(place)} {self._values_in(problem.column)} {problem.ADVICE}") from None
             except BadRow as problem:
                 raise UsageError(problem.at(place)) from None
             for item in items:
                 if isinstance(item, Example):
-                    item = self._screened(item if group is None else replace(item, group=group))
+                    item = self._filtered(item if group is None else replace(item, group=group))
                 yield place, item
 
-    def _noting_groups(self, groups: dict[int, str]) -> Records:
-        """A row with no value is in no group. 7, 7.0 and "7" are one, since that depends on the file's format."""
+    def _record_groups(self, groups: dict[int, str]) -> Records:
+        """A row with no value is in no group. 7, 7.0 and "7" are one group, since the type depends on the format."""
         fields_in = Shapes(self.columns).fields_in
         for number, record in self.table.records():
             column = fields_in(tuple(record)).get("group")
@@ -126,40 +118,39 @@ class Split:
         return next((rewrite for columns, rewrite in LAYOUTS.items() if columns.issubset(self.first_columns)), None)
 
     @property
-    def _declines_labels(self) -> bool:
+    def _ignores_labels(self) -> bool:
         return normal(self.columns.get("label", "")) == NO_COLUMN
 
     @cached_property
     def _columns(self) -> dict[str, str]:
-        """The settings, and a column of labels that they do not name."""
-        found = None if self._declines_labels else self._first_spare_columns().label_column()
+        """The `columns` settings, plus a label column if one was detected."""
+        found = None if self._ignores_labels else self.scan_first_rows().label_column()
         return self.columns | {"label": found} if found else self.columns
 
     @cached_property
     def _labels(self) -> LabelSettings:
         column = self.fields.get("label")
-        if column and is_complaint(self.columns.get("label", "")) and not is_complaint(column):
-            return LabelSettings()  # The mapping for another dataset's `thumbs_down` would turn these labels round.
+        if column and is_negative_name(self.columns.get("label", "")) and not is_negative_name(column):
+            return LabelSettings()  # The mapping for another dataset's `thumbs_down` would invert these labels.
         values = (record.get(str(column)) for _, record in self.table.records())
-        is_for_others = column and Labels(self.labels).are_for_other_data(
-            values, "output_a" in self.fields, self.is_only_dataset
-        )
+        labels, names_winner = Labels(self.labels), "output_a" in self.fields
+        is_for_others = column and labels.are_for_other_data(values, names_winner, self.is_only_dataset)
         return LabelSettings() if is_for_others else self.labels
 
-    def _first_spare_columns(self, columns: dict[str, str] | None = None) -> SpareColumns:
-        """Of the rows that have no feedback without them."""
-        shapes, spare = Shapes(columns or self.columns), SpareColumns()
+    def scan_first_rows(self, columns: dict[str, str] | None = None) -> UnusedColumns:
+        """Scans the unused columns of those first rows that otherwise have no feedback."""
+        shapes, scanner = Shapes(columns or self.columns), UnusedColumns()
         for record in () if self._rewrite else self.table.first_rows:
             fields = shapes.fields_in(tuple(record))
             if fields.keys().isdisjoint(("label", "score", "scores", "chosen")):
-                spare.add(record, _unused(tuple(record), shapes), fields)
-        return spare
+                scanner.add(record, _unused_columns(tuple(record), shapes), fields)
+        return scanner
 
-    def _screened(self, example: Example) -> Example | Dropped:
-        kept = screened(example)
-        return screened(without_replies(example)) if self.bare_prompts and isinstance(kept, Dropped) else kept
+    def _filtered(self, example: Example) -> Example | Dropped:
+        kept = filtered(example)
+        return filtered(without_replies(example)) if self.bare_prompts and isinstance(kept, Dropped) else kept
 
-    def _guarded(self, rewritten: Rewritten) -> Rewritten:
+    def _with_usage_errors(self, rewritten: Rewritten) -> Rewritten:
         number = 0
         try:
             for number, record in rewritten:
@@ -173,17 +164,11 @@ class Split:
     def _values_in(self, column: str | None) -> str:
         rows = islice(self.table.records(), ROWS_SEARCHED_FOR_LABELS)
         counts = Counter(f"{record.get(str(column))!r:.30}" for _, record in rows)
-        shown = ", ".join(f"{value} ({count:,})" for value, count in counts.most_common(12))
-        return f"The column holds {shown}{', and more' if len(counts) > 12 else ''}."
+        listed = ", ".join(f"{value} ({count:,})" for value, count in counts.most_common(12))
+        return f"The column holds {listed}{', and more' if len(counts) > 12 else ''}."
 
 
-def say_how_read(splits: list[Split]) -> None:
-    for split in splits:
-        for note in split.notes():
-            log(printable(f"{split.table.name}: {note}"))
-
-
-def _unused(columns: tuple[str, ...], shapes: Shapes) -> list[str]:
+def _unused_columns(columns: tuple[str, ...], shapes: Shapes) -> list[str]:
     used = shapes.fields_in(columns).values()
     return [column for column in columns if column not in used and normal(column) != "split"]
 
@@ -204,18 +189,8 @@ def open_splits(settings: SourceSettings, bare_prompts: bool = False, keeps_unra
 
     is_only_dataset = len({*settings.datasets, *(settings.test_datasets or ())}) == 1
     inner = [column for column in settings.columns.values() if "." in str(column)]
-    splits = [
-        Split(
-            reduce(_with_inner_column, inner, table),
-            side,
-            settings.columns,
-            settings.labels,
-            bare_prompts,
-            keeps_unrated,
-            is_only_dataset,
-        )
-        for table, side in found
-    ]
+    options = (settings.columns, settings.labels, bare_prompts, keeps_unrated, is_only_dataset)
+    splits = [Split(reduce(_with_inner_column, inner, table), side, *options) for table, side in found]
     columns = {normal(column): column for split in splits for column in split.first_columns}
     for name, column in settings.columns.items():
         everywhere = (normal(key) for split in splits for _, record in split.table.records() for key in record)

@@ -1,6 +1,6 @@
-"""A sequence is one int32 array. A scored token is its id, and any other is ~id, which is negative.
+"""A sequence is one int32 array. A scored token is stored as its id, and any other as ~id, which is negative.
 
-Joining and cutting sequences then carries their masks along, and no mask ever depends on a token's value.
+The sign is the loss mask, so the mask survives concatenation and truncation, and never depends on a token's id.
 """
 
 from dataclasses import dataclass
@@ -12,12 +12,12 @@ Tokens = NDArray[np.int32]
 Indices = NDArray[np.int64]
 
 Row = list[Tokens]
-"""The whole sequences, prompt included, that score one reply. Nearly always there is one."""
+"""The sequences, prompt included, that score one reply. There is one, unless its turns must be scored apart."""
 
 
 @dataclass(slots=True)
 class Encoded:
-    """An example's one prompt and, for each reply, the continuations of that prompt."""
+    """A tokenized example: the prompt and, for each reply, its branches (continuations of that prompt)."""
 
     prompt: Tokens
     replies: list[list[Tokens]]

@@ -1,4 +1,4 @@
-"""Cuts a step into micro-batches of about equal token counts."""
+"""Splits a step's batch into micro-batches of about equal token counts."""
 
 import heapq
 from collections.abc import Sequence
@@ -17,18 +17,18 @@ WORTH_SPLITTING = 1.5
 
 
 def cut(items: Sequence[Item], packer: Packer, budget: int, multiple_of: int = 1) -> list[list[int]]:
-    """The items' indices, micro-batch by micro-batch. Some are empty if the count must be made up to `multiple_of`."""
+    """The item indices of each micro-batch. Empty micro-batches pad their count to a multiple of `multiple_of`."""
     batches = _balanced(items, packer, budget, multiple_of) if packer.shares_prefixes else _by_length(items, budget)
     return batches + [[] for _ in range(-len(batches) % multiple_of)]
 
 
 def _balanced(items: Sequence[Item], packer: Packer, budget: int, multiple_of: int) -> list[list[int]]:
     bundles = _bundles(items, packer, budget)
-    # What every bundle starts with, such as a system message, is paid for once in each micro-batch.
+    # What every bundle starts with, such as a system message, is computed once in each micro-batch.
     prompts = (_prompt(items[bundle[0]]) for bundle, _ in bundles)
-    opening = len(reduce(lambda a, b: a[: common_prefix(a, b)], prompts))
-    sized = sorted(((cost - opening, bundle) for bundle, cost in bundles), key=lambda entry: -entry[0])
-    room = max(1, budget - opening)
+    prefix = len(reduce(lambda a, b: a[: common_prefix(a, b)], prompts))
+    sized = sorted(((cost - prefix, bundle) for bundle, cost in bundles), key=lambda entry: -entry[0])
+    room = max(1, budget - prefix)
 
     count = -(-sum(min(size, room) for size, _ in sized) // room) or 1
     while True:
@@ -45,7 +45,7 @@ def _balanced(items: Sequence[Item], packer: Packer, budget: int, multiple_of: i
 
 
 def _bundles(items: Sequence[Item], packer: Packer, budget: int) -> list[tuple[list[int], int]]:
-    """The items of each prompt, with their cost."""
+    """Bundles the items that share a prompt. Returns each bundle with its cost in tokens."""
 
     def cost(members: list[int]) -> int:
         return packer.cost([row for i in members for row in items[i]])
@@ -70,7 +70,7 @@ def _prompt(item: Item) -> np.ndarray:
 
 
 def _by_length(items: Sequence[Item], budget: int) -> list[list[int]]:
-    """Neighbours in length go together, which wastes the least on padding."""
+    """Groups items of similar length, which minimizes padding."""
     lengths = [[len(sequence) for row in item for sequence in row] for item in items]
     batches: list[list[int]] = []
     width = height = 0

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from halotune.dataloaders.tokens import Indices, Row, Tokens, common_prefix, ids_of
 
-# Two sequences share a position only if the model treats it alike in both, so these marks count as part of the token.
+# Two sequences share a position only if the model treats it the same in both, so flags are part of the token.
 _ID = (1 << 32) - 1
 _LONG = 1 << 32
 _EDITED = 1 << 33
@@ -22,7 +22,7 @@ class Chains:
     lengths: list[int]
     sequence_lengths: list[int]
     key_index: Indices
-    """Where each chain's whole sequence lies in the batch, chain after chain."""
+    """The batch positions of each chain's whole sequence, concatenated: its attention keys."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class PackedBatch:
     targets: Indices
     """[scored]"""
     is_long: NDArray[np.bool_]
-    """Shaped as `input_ids`: whether the token's sequence is past the rotary switch."""
+    """Shaped as `input_ids`: whether the token's sequence is longer than `Packer.rope_switch`."""
     edited: Indices
     """The flat positions that LoReFT edits."""
 
@@ -52,20 +52,20 @@ class Packer:
     def pack(self, rows: Sequence[Row]) -> PackedBatch:
         sequences = [sequence for row in rows for sequence in row]
         inputs = [self._inputs(sequence) for sequence in sequences]
-        marked, position_ids, places, chains = _shared(inputs) if self.shares_prefixes else _padded(inputs)
+        flagged, position_ids, places, chains = _shared(inputs) if self.shares_prefixes else _padded(inputs)
         scored = [np.flatnonzero(sequence >= 0) for sequence in sequences]
         return PackedBatch(
-            input_ids=marked & _ID,
+            input_ids=flagged & _ID,
             position_ids=position_ids,
             chains=chains,
             sources=np.concatenate([place[at - 1] for place, at in zip(places, scored, strict=True)]),
             targets=np.concatenate([tokens[at] for tokens, at in zip(sequences, scored, strict=True)]).astype(np.int64),
-            is_long=marked & _LONG > 0,
-            edited=np.flatnonzero(marked & _EDITED),
+            is_long=flagged & _LONG > 0,
+            edited=np.flatnonzero(flagged & _EDITED),
         )
 
     def cost(self, rows: Sequence[Row]) -> int:
-        """The positions that one forward pass over these rows computes."""
+        """The number of positions that one forward pass over these rows computes."""
         inputs = [self._inputs(sequence) for row in rows for sequence in row]
         if not self.shares_prefixes:
             return len(inputs) * max(map(len, inputs))

@@ -1,4 +1,4 @@
-"""Which rows make each optimizer step. It is a pure function of the seed and the step's number."""
+"""Chooses the rows of each optimizer step, as a pure function of the seed and the step number."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -22,23 +22,20 @@ class Step:
         return self.examples.ravel()
 
 
+@dataclass(eq=False)
 class BatchSampler:
-    def __init__(
-        self,
-        rows: NDArray,
-        examples: Indices,
-        *,
-        batch_size: int,
-        n_examples: int,
-        seed: int,
-        shuffle: bool,
-        with_partners: bool,
-        whole_prompts: bool = False,
-    ) -> None:
-        self.rows, self.examples, self.whole_prompts = rows, examples, whole_prompts
-        self.batch_size, self.n_examples, self.seed, self.shuffle = batch_size, n_examples, seed, shuffle
-        self.with_partners = with_partners and len(np.unique(rows["prompt_key"][examples])) > 1
-        self.steps_per_epoch = -(-len(examples) // batch_size)
+    rows: NDArray
+    examples: Indices
+    batch_size: int
+    n_examples: int
+    seed: int
+    shuffle: bool
+    with_partners: bool
+    whole_prompts: bool = False
+
+    def __post_init__(self) -> None:
+        self.with_partners = self.with_partners and len(np.unique(self.rows["prompt_key"][self.examples])) > 1
+        self.steps_per_epoch = -(-len(self.examples) // self.batch_size)
         self.epoch_order = lru_cache(maxsize=2)(self._epoch_order)
 
     def __len__(self) -> int:
@@ -60,7 +57,7 @@ class BatchSampler:
         return order[start:stop]
 
     def as_one_step(self) -> Step:
-        """`n_examples` examples at most, drawn as an epoch draws them and put back in file order, for evaluation."""
+        """`n_examples` examples at most, sampled as in an epoch and sorted into file order, for evaluation."""
         drawn = self.epoch_order(0)[: self.n_examples]
         order = np.concatenate([drawn[np.argsort(drawn[:, 0])], self.epoch_order(0)[self.n_examples :]])
         return self._step(order, 0, len(drawn))
@@ -101,7 +98,7 @@ class BatchSampler:
         desirable = np.bincount(group, weights=self.rows["desirable"][first_rows])
         strata = 3 * np.bincount(group) + desirable
 
-        # Each mix of labels is shuffled by itself and stretched over the whole epoch, which spreads the labels evenly.
+        # The shuffle is stratified by label: each stratum is shuffled, then spaced evenly over the epoch.
         generator = np.random.default_rng([self.seed, epoch])
         place = np.zeros(len(strata))
         for stratum in np.unique(strata):

@@ -5,27 +5,27 @@ from enum import IntEnum
 from functools import lru_cache
 
 
-class Says(IntEnum):
+class NameHint(IntEnum):
     NOTHING = 0
     MAYBE = 1
-    """As `verdict`, which may as well be the task's own answer."""
-    COMPLAINT = 2
-    """As `thumbs_down`, where true is bad."""
-    APPROVAL = 3
-    """As `is_helpful`."""
+    """Such as `verdict`, which could also be the answer to the task."""
+    NEGATIVE = 2
+    """Such as `thumbs_down`, where true is bad."""
+    POSITIVE = 3
+    """Such as `is_helpful`."""
     RATING = 4
-    """As `rating`, which is one whatever its values are."""
+    """Such as `rating`, which is a rating whatever its values are."""
 
 
-_PRAISE = {"up", "thumbsup", "upvoted", "like", "liked", "helpful", "desirable", "good", "correct", "approved"}
-_COMPLAINTS = {
+_POSITIVE = {"up", "thumbsup", "upvoted", "like", "liked", "helpful", "desirable", "good", "correct", "approved"}
+_NEGATIVE = {
     *("down", "thumbsdown", "downvote", "downvoted", "dislike", "disliked", "unhelpful", "undesirable", "bad"),
     *("incorrect", "wrong"),
 }
 _WORDS = {
-    Says.RATING: {"rating", "stars", "thumb", "thumbs", "feedback"},
-    Says.APPROVAL: {"vote", "reaction", *_PRAISE},
-    Says.MAYBE: {"verdict", "label", "quality", "judgment", "judgement", "not", *_COMPLAINTS},
+    NameHint.RATING: {"rating", "stars", "thumb", "thumbs", "feedback"},
+    NameHint.POSITIVE: {"vote", "reaction", *_POSITIVE},
+    NameHint.MAYBE: {"verdict", "label", "quality", "judgment", "judgement", "not", *_NEGATIVE},
 }
 _FILLERS = {
     *("is", "was", "or", "user", "human", "customer", "answer", "response", "reply"),
@@ -34,25 +34,25 @@ _FILLERS = {
 
 
 @lru_cache(maxsize=1024)
-def name_says(column: str) -> Says:
-    """Every word counts, so `movie_rating` says nothing."""
+def name_hint(column: str) -> NameHint:
+    """Every word of the name must be a known one, so `movie_rating` gives no hint."""
     outer, _, key = str(column).rpartition(".")
     words = _words_in(key)
     name = set(words) - _FILLERS
-    if outer and not name:  # As feedback.value.
-        return name_says(outer)
+    if outer and not name:  # Such as feedback.value.
+        return name_hint(outer)
     is_gold_answer = len(words) > 1 and words[0] in ("correct", "incorrect", "wrong")
     if is_gold_answer or name <= {"up", "down", "not"} or not name <= set().union(*_WORDS.values()):
-        return Says.NOTHING
-    return Says.COMPLAINT if is_complaint(key) else next(says for says, known in _WORDS.items() if name & known)
+        return NameHint.NOTHING
+    return NameHint.NEGATIVE if is_negative_name(key) else next(hint for hint, known in _WORDS.items() if name & known)
 
 
 @lru_cache(maxsize=1024)
-def is_complaint(column: str) -> bool:
-    """One word is enough, as in `clicked_thumbs_down`. `not_bad` and `thumbs_up_down` are none."""
+def is_negative_name(column: str) -> bool:
+    """Whether true means bad, as under `clicked_thumbs_down`, but not under `not_bad` or `thumbs_up_down`."""
     name = set(_words_in(str(column)))
-    blame, praise = (_PRAISE, _COMPLAINTS) if "not" in name else (_COMPLAINTS, _PRAISE)
-    return bool(name & blame) and not name & praise
+    negative, positive = (_POSITIVE, _NEGATIVE) if "not" in name else (_NEGATIVE, _POSITIVE)
+    return bool(name & negative) and not name & positive
 
 
 def _words_in(name: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Which column of a row fills which field."""
+"""Maps a row's columns to the fields that the parser reads."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -30,7 +30,7 @@ FIELDS = {
     "chosen_cut_off": ("chosen_cut_off",),
     "rejected_cut_off": ("rejected_cut_off",),
 }
-# These count only in a row that lacks a prompt or a reply without them: beside `messages`, `answer` is a note.
+# Used only if the row has no prompt or no reply without them: beside `messages`, `answer` is just metadata.
 ALIASES = {
     "prompt": ("question", "query"),
     "messages": ("contents", "conversation"),
@@ -39,7 +39,7 @@ ALIASES = {
     "context": ("context",),
 }
 NO_COLUMN = "none"
-"""As in columns.context=none: no column is taken for that field by an alias or by its values."""
+"""As in columns.context=none: turns off the detection of that field's column by alias or by values."""
 
 
 class Columns:
@@ -69,7 +69,7 @@ class Columns:
             aliased.pop("context", None)
         if not self.is_complete(fields) and aliased.keys() & {"prompt", "messages", "completion"}:
             return aliased | fields
-        # A prompt is whole, but an instruction may refer to its context.
+        # A `prompt` is self-contained, but an instruction may refer to its context.
         if "context" in aliased and normal(fields.get("prompt")) == "instruction":
             fields["context"] = aliased["context"]
         return fields

@@ -1,7 +1,6 @@
 """Anthropic's HH-RLHF (Bai et al. 2022): two whole transcripts a row."""
 
 import re
-from collections.abc import Mapping
 
 from halotune.dataloaders.example import Dropped, Example, pair, turn
 
@@ -14,9 +13,9 @@ def is_transcript(text: str) -> bool:
     return text.lstrip().startswith("Human:") and _REPLY_MARK in text
 
 
-def read_hh(record: Mapping[str, str]) -> Example | Dropped:
-    shared, _, chosen = record["chosen"].rpartition(_REPLY_MARK)
-    other, _, rejected = record["rejected"].rpartition(_REPLY_MARK)
+def read_hh(chosen: str, rejected: str) -> Example | Dropped:
+    shared, _, chosen = chosen.rpartition(_REPLY_MARK)
+    other, _, rejected = rejected.rpartition(_REPLY_MARK)
     if shared != other:
         return Dropped("prompts_differ")
     parts = _SPEAKER.split("\n\n" + shared.lstrip())

@@ -1,4 +1,4 @@
-"""Binary desirability: reading a label, turning a score into one, and weighing the two classes."""
+"""Binary labels: parsing them, deriving them from scores, and weighting the two classes."""
 
 import math
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 from halotune.dataloaders.example import BadRow
-from halotune.dataloaders.formats.column_names import is_complaint
+from halotune.dataloaders.formats.column_names import is_negative_name
 from halotune.dataloaders.readers.cells import is_empty
 from halotune.settings import LabelSettings
 
@@ -17,7 +17,7 @@ THUMBS = [
     *(("👍", "👎"), ("desirable", "undesirable")),
 ]
 _FLAGS = [("true", "false"), ("1", "0"), ("yes", "no"), ("y", "n"), ("t", "f")]
-"""These only answer the column's name, so under `thumbs_down` they mean the opposite."""
+"""These take their meaning from the column's name: under `thumbs_down`, true is bad."""
 _OPPOSITES = [
     *THUMBS,
     *_FLAGS,
@@ -25,7 +25,7 @@ _OPPOSITES = [
     *(("positive", "negative"), ("pos", "neg"), ("up", "down"), ("like", "dislike"), ("liked", "disliked")),
     *(("upvote", "downvote"), ("chosen", "rejected"), ("helpful", "unhelpful"), ("correct", "incorrect")),
 ]
-_USUAL = {good: True for good, _ in _OPPOSITES} | {bad: False for _, bad in _OPPOSITES}
+_DEFAULTS = {good: True for good, _ in _OPPOSITES} | {bad: False for _, bad in _OPPOSITES}
 _NEGATED = {f"not {good}": bad for good, bad in _OPPOSITES}
 _SHORTCODE = re.compile(r":([^:]+):(:skin-tone-\d:)?")
 TIES = ("0.5", "tie")
@@ -35,7 +35,7 @@ ADVISED_BALANCE = (1, 4 / 3)
 
 
 class UnknownLabel(BadRow):
-    """Whoever reads the file adds the column's other values to the message."""
+    """The caller adds the column's other values to the message."""
 
     ADVICE = (
         "Labels such as true/false, 1/0, yes/no and good/bad are read as they are. Map others with "
@@ -48,27 +48,23 @@ class Labels:
 
     def __init__(self, settings: LabelSettings) -> None:
         self.threshold = settings.threshold
-        self.mapped = {as_word(value): True for value in settings.desirable} | {
-            as_word(value): False for value in settings.undesirable
-        }
+        self.mapped = dict.fromkeys(map(as_word, settings.desirable), True)
+        self.mapped |= dict.fromkeys(map(as_word, settings.undesirable), False)
         self.seen: set[str] = set()
 
     def of_label(self, value: Any, column: str) -> bool | None:
         """None for a row that nobody rated."""
         word = as_word(value)
-        if (label := self._as_set(word)) is not None:
+        if (label := self._from_settings(word)) is not None:
             return label
         if is_empty(value):
             return None
         # Once the user maps numbers, an unlisted 1 is more likely the worst rating than "true".
-        if (label := usual(word)) is None or (
-            as_number(value) is not None and any(as_number(key) is not None for key in self.mapped)
-        ):
+        is_unlisted = as_number(value) is not None and any(as_number(key) is not None for key in self.mapped)
+        if (label := default_label(word)) is None or is_unlisted:
             raise UnknownLabel(f"{value!r:.60} is not a label.", column)
-        if mapping := complaint_mapping(column, [word]):
-            raise BadRow(
-                f"its name is a complaint, so {value!r} may mean the opposite of the usual. Set {mapping}.", column
-            )
+        if mapping := inverse_mapping(column, [word]):
+            raise BadRow(f"its name is negative, so {value!r} may mean the opposite of usual. Set {mapping}.", column)
         self.seen.add(word)
         if {"0", "-1"} <= self.seen:
             raise UnknownLabel("both 0 and -1 occur, so 0 may mean neutral.", column)
@@ -82,46 +78,46 @@ class Labels:
         return self.mapped.get(as_word(score), None if self.threshold is None else score >= self.threshold)
 
     def are_for_other_data(self, values: Iterable[Any], names_winner: bool, is_only_dataset: bool) -> bool:
-        """Whether the settings would garble a column of these values: a threshold of 4 makes both 0 and 1 bad."""
+        """Whether the settings would misread a column of these values: a threshold of 4 makes both 0 and 1 bad."""
         if (self.threshold is None and not self.mapped) or (is_only_dataset and not names_winner):
             return False
         words = set()
         for word in (as_word(value) for value in values if not is_empty(value)):
-            if usual(word) is None and not names_winner:
+            if default_label(word) is None and not names_winner:
                 return False
             words.add(word)
         words -= {*TIES, *_WINNERS} if names_winner else set()
-        if None in map(usual, words) or {"0", "-1"} <= words:
-            return names_winner and not {True, False} <= set(map(self._as_set, words))
+        if None in map(default_label, words) or {"0", "-1"} <= words:
+            return names_winner and not {True, False} <= set(map(self._from_settings, words))
         affected = (word for word in words if word in self.mapped or as_number(word) is not None)
-        if all(self._as_set(word) == usual(word) for word in affected):
+        if all(self._from_settings(word) == default_label(word) for word in affected):
             return False
         if names_winner:
             return not (is_only_dataset and {True, False} <= set(map(self.mapped.get, words | {"0", "1"})))
-        return len(words) > 1 and set(map(self._as_set, words)) != {True, False}
+        return len(words) > 1 and set(map(self._from_settings, words)) != {True, False}
 
-    def _as_set(self, word: str) -> bool | None:
+    def _from_settings(self, word: str) -> bool | None:
         if word in self.mapped or self.threshold is None or (number := as_number(word)) is None:
             return self.mapped.get(word)
         return number >= self.threshold
 
 
-def usual(word: str) -> bool | None:
+def default_label(word: str) -> bool | None:
     """What a label means with no settings."""
-    return _USUAL.get(word if word in _USUAL else undecorated(word))
+    return _DEFAULTS.get(word if word in _DEFAULTS else bare_word(word))
 
 
-def undecorated(word: str) -> str:
-    """A thumb without its skin tone, caption or chat's colons, and `not helpful` as `unhelpful`."""
+def bare_word(word: str) -> str:
+    """Strips a thumb emoji's skin tone, caption or :shortcode: colons, and turns `not helpful` to `unhelpful`."""
     if code := _SHORTCODE.fullmatch(word):
         return code[1]
     thumbs = [thumb for thumb in "👍👎" if thumb in word]
     return thumbs[0] if len(thumbs) == 1 and word.startswith(thumbs[0]) else _NEGATED.get(word, word)
 
 
-def complaint_mapping(column: str, words: Iterable[str]) -> str | None:
+def inverse_mapping(column: str, words: Iterable[str]) -> str | None:
     """The settings that read a column such as `thumbs_down`. None for any other."""
-    flags = [pair for pair in _FLAGS if set(pair) & set(words)] if is_complaint(column) else []
+    flags = [pair for pair in _FLAGS if set(pair) & set(words)] if is_negative_name(column) else []
     if not flags:
         return None
     bad, good = map(",".join, zip(*flags, strict=True))
@@ -153,19 +149,15 @@ def explain_weights(desirable: Weight, undesirable: Weight, n_desirable: int, n_
         only = "desirable" if n_desirable else "undesirable"
         yield f"There is only one class: every row is {only}. It trains, with weight {w_d if n_desirable else w_u:.3g}."
         return
-    reason = (
-        "so that both classes carry the same total" if "auto" in (desirable, undesirable) and w_d and w_u else "as set"
-    )
-    yield (
-        f"Weights: {w_d:.3g} for {n_desirable:,} desirable rows and {w_u:.3g} for {n_undesirable:,} undesirable, "
-        f"{reason}."
-    )
+    is_balanced = "auto" in (desirable, undesirable) and w_d and w_u
+    reason = "so that both classes carry the same total" if is_balanced else "as set"
+    weights = f"{w_d:.3g} for {n_desirable:,} desirable rows and {w_u:.3g} for {n_undesirable:,} undesirable"
+    yield f"Weights: {weights}, {reason}."
     low, high = ADVISED_BALANCE
     if not low * w_u * n_undesirable - 1e-6 <= w_d * n_desirable <= high * w_u * n_undesirable + 1e-6:
         yield (
             f"The classes then weigh {w_d * n_desirable:,.0f} to {w_u * n_undesirable:,.0f}. The KTO paper "
-            "advises a ratio "
-            f"from {low} to {high:.2f}, which auto weights give."
+            f"advises a ratio from {low} to {high:.2f}, which auto weights give."
         )
 
 

@@ -1,12 +1,12 @@
-"""One cell of a row, read as turns of a conversation: in any of the usual spellings."""
+"""Parses one cell into chat messages, from any of the common message formats."""
 
 import json
 import re
 from typing import Any
 
-from halotune.dataloaders.example import MAX_NESTING, MAX_TURNS, BadRow, Message, Turns, is_blank, shown, turn
+from halotune.dataloaders.example import MAX_NESTING, MAX_TURNS, BadRow, Message, Turns, is_blank, preview, turn
 from halotune.dataloaders.formats.providers import Content, as_functions, read_blocks
-from halotune.dataloaders.readers.cells import goes_on_after_brackets, is_missing, parse_printed
+from halotune.dataloaders.readers.cells import has_trailing_text, is_missing, parse_literal
 
 Tools = list[dict[str, Any]]
 
@@ -18,8 +18,9 @@ _ROLES = {
 }
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+_TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep."
 _NO, _YES = ("false", "0", "0.0"), ("true", "1", "1.0")
-# How trainers mark a turn, and the values that leave it unscored.
+# The keys with which other trainers mask a turn, and the values that take it out of the loss.
 _MARKS = {
     **dict.fromkeys(("weight", "loss", "loss_scale", "loss_weight", "loss_mask", "step_loss_mask"), _NO),
     **dict.fromkeys(("train", "training", "trainable"), _NO),
@@ -37,13 +38,13 @@ def read_turns(value: Any, column: str, role: str) -> Turns:
     if isinstance(value, dict):
         value = [value]
     if not isinstance(value, list):
-        raise BadRow(f"expected text in quotes or a list of messages, but found {shown(value)}.", column)
+        raise BadRow(f"expected text in quotes or a list of messages, but found {preview(value)}.", column)
     if len(value) > MAX_TURNS:
         raise BadRow(f"it has {len(value):,} turns, and the limit is {MAX_TURNS:,}.", column)
     turns: list[Message] = []
     for raw in value:
         if not isinstance(raw, dict):
-            raise BadRow(f"a message needs 'role' and 'content', but found {shown(raw)}.", column)
+            raise BadRow(f"a message needs 'role' and 'content', but found {preview(raw)}.", column)
         if len(raw) == 2 and raw.get("role") in ("user", "assistant") and isinstance(raw.get("content"), str):
             turns.append(turn(raw["role"], raw["content"]))  # Nearly every message.
         else:
@@ -55,14 +56,14 @@ def resembles_messages(text: str) -> bool:
     return bool(_OPENING.match(text) and _SPEAKER.search(text) and _SPEECH.search(text))
 
 
-def unpacked(value: Any, column: str, may_be_cut: bool = False) -> Any:
-    """The messages that a cell holds in print, as a table must. Any other value is left as it is."""
+def as_messages(value: Any, column: str, may_be_cut: bool = False) -> Any:
+    """Parses messages that were serialized to a string, as in a CSV cell. Returns any other value unchanged."""
     if not (isinstance(value, str) and resembles_messages(value)):
         return value
-    parsed = parse_printed(value)
-    if parsed is None and value.lstrip().startswith("[") and not (may_be_cut or goes_on_after_brackets(value)):
+    parsed = parse_literal(value)
+    if parsed is None and value.lstrip().startswith("[") and not (may_be_cut or has_trailing_text(value)):
         raise BadRow(
-            f"{shown(value)} looks like a list of messages, but is cut off or malformed. Save the data as JSONL. "
+            f"{preview(value)} looks like a list of messages, but is cut off or malformed. Save the data as JSONL. "
             "If it is meant as text, make it the content of a message.",
             column,
         )
@@ -73,7 +74,7 @@ def unpacked(value: Any, column: str, may_be_cut: bool = False) -> Any:
 
 
 def as_prompt(turns: Turns) -> Turns:
-    """No turn of a prompt is scored, so the marks that `_read_message` added must not tell two prompts apart."""
+    """No turn of a prompt is scored, so the marks that `_read_message` added must not change the prompt's key."""
     for message in turns:
         if message.get("weight") is False:
             return tuple({key: value for key, value in one.items() if value is not False} for one in turns)
@@ -85,7 +86,7 @@ def read_text(value: Any, column: str) -> str:
     if isinstance(value, str):
         return value
     if not is_missing(value):
-        raise BadRow(f"expected text in quotes, but found {shown(value)}.", column)
+        raise BadRow(f"expected text in quotes, but found {preview(value)}.", column)
     return ""
 
 
@@ -95,12 +96,12 @@ def read_system(value: Any, column: str) -> str:
 
 
 def read_list(value: Any, column: str) -> list[Any]:
-    """A list, or one in print, as a table's cell would hold it."""
+    """A list, which may be serialized to a string as in a CSV cell."""
     if isinstance(value, str) and value.strip():
-        value = parse_printed(value) or _parsed(value, column)
+        value = parse_literal(value) or _parsed(value, column)
     value = [] if is_missing(value) or not value else value
     if not isinstance(value, list):
-        raise BadRow(f"expected a list, but found {shown(value)}.", column)
+        raise BadRow(f"expected a list, but found {preview(value)}.", column)
     _check_nesting(value, column)
     return value
 
@@ -113,7 +114,7 @@ def read_tools(value: Any, column: str, wrap: bool) -> Tools | None:
     for tool in read_list(value, column):
         tool = _parsed(tool, column) if isinstance(tool, str) else tool
         if not isinstance(tool, dict):
-            raise BadRow(f"expected a list of tool definitions, but found {shown(value)}.", column)
+            raise BadRow(f"expected a list of tool definitions, but found {preview(value)}.", column)
         functions = as_functions(tool)
         if functions is None and wrap and "function" not in tool:
             functions = [tool]
@@ -122,20 +123,20 @@ def read_tools(value: Any, column: str, wrap: bool) -> Tools | None:
 
 
 def _read_message(raw: dict[str, Any], column: str) -> list[Message]:
-    """The results of tools that it holds come first, as turns of their own."""
+    """Tool results inside the message become turns of their own, before it."""
     _check_nesting(raw, column)
     fields = {str(key).strip().lower(): value for key, value in raw.items() if value is not None}
     speaker = str(fields.get("role", fields.get("from", "user" if "parts" in fields else ""))).strip().lower()
-    said = fields.get("content", fields.get("value", fields.get("parts")))
+    body = fields.get("content", fields.get("value", fields.get("parts")))
     calls = _calls(fields.get("tool_calls"), column) or _calls(fields.get("function_call"), column)
-    if not speaker or (said is None and not calls and "content" not in raw):
-        raise BadRow(f"a message needs 'role' and 'content', but found {shown(raw)}.", column)
+    if not speaker or (body is None and not calls and "content" not in raw):
+        raise BadRow(f"a message needs 'role' and 'content', but found {preview(raw)}.", column)
     if speaker not in _ROLE_OF:
-        raise BadRow(f"the role {shown(speaker)} is not one of {', '.join(_ROLE_OF)}.", column)
+        raise BadRow(f"the role {preview(speaker)} is not one of {', '.join(_ROLE_OF)}.", column)
     if speaker == "function_call":
-        calls, said = _calls(said, column), ""
+        calls, body = _calls(body, column), ""
 
-    content = read_blocks(said, column) if isinstance(said, list) else Content(read_text(said, column))
+    content = read_blocks(body, column) if isinstance(body, list) else Content(read_text(body, column))
     message = turn(_ROLE_OF[speaker], content.text)
     if calls := calls or content.calls:
         message["tool_calls"] = [_tool_call(call, column) for call in calls]
@@ -144,8 +145,8 @@ def _read_message(raw: dict[str, Any], column: str) -> list[Message]:
     if content.results and is_blank(message):
         return content.results
     if fields.get("weight") == 0:
-        message["weight"] = 0  # Stored runs know their data by a digest that has this mark, in prompts too.
-    elif message["role"] == "assistant" and _is_unscored(fields, said, column):
+        message["weight"] = 0  # Not False: the data digests of saved runs include this 0, in prompts too.
+    elif message["role"] == "assistant" and _is_unscored(fields, body, column):
         message["weight"] = False
     return [*content.results, message | {key: fields[key] for key in ("name", "tool_call_id") if key in fields}]
 
@@ -159,9 +160,7 @@ def _is_unscored(fields: dict[str, Any], content: Any, column: str) -> bool:
     parts = fields.get("train_detail") or fields.get("training_detail") or content
     marks = set(map(is_marked, parts)) if isinstance(parts, list) else set()
     if len(marks) > 1:
-        raise BadRow(
-            "only part of a turn is marked for training, but turns are scored whole. Mark all or none.", column
-        )
+        raise BadRow("only part of a turn is marked for training. Turns are scored whole: mark all or none.", column)
     return True in marks
 
 
@@ -175,7 +174,7 @@ def _calls(value: Any, column: str) -> list[Any]:
 def _tool_call(call: Any, column: str) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or "name" not in function:
-        raise BadRow(f"a tool call needs a 'name', but found {shown(call)}.", column)
+        raise BadRow(f"a tool call needs a 'name', but found {preview(call)}.", column)
     arguments = function.get("arguments") or {}
     # OpenAI writes the arguments as JSON text, which templates would quote a second time.
     arguments = _parsed(arguments, column) if isinstance(arguments, str) else arguments
@@ -187,9 +186,9 @@ def _parsed(text: str, column: str) -> Any:
     try:
         value = json.loads(text)
     except ValueError as error:
-        raise BadRow(f"{shown(text)} is not valid JSON ({error}).", column) from None
+        raise BadRow(f"{preview(text)} is not valid JSON ({error}).", column) from None
     except RecursionError:
-        raise _too_deep(column) from None
+        raise BadRow(_TOO_DEEP, column) from None
     _check_nesting(value, column)
     return value
 
@@ -197,14 +196,8 @@ def _parsed(text: str, column: str) -> Any:
 def _check_nesting(value: Any, column: str) -> None:
     level = [value]
     for _ in range(MAX_NESTING):
-        containers = (
-            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
-        )
-        level = [item for container in containers for item in container]
+        containers = [item for item in level if isinstance(item, dict | list)]
+        level = [item for one in containers for item in (one.values() if isinstance(one, dict) else one)]
         if not level:
             return
-    raise _too_deep(column)
-
-
-def _too_deep(column: str) -> BadRow:
-    return BadRow(f"it is nested more than {MAX_NESTING} levels deep.", column)
+    raise BadRow(_TOO_DEEP, column)

@@ -1,4 +1,4 @@
-"""Keys inside a cell, named as columns: `metadata.rating`, or `messages.rating` for a key of the model's turns."""
+"""Nested keys as dotted column names: `metadata.rating`, or `messages.rating` for a key of assistant turns."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from halotune.dataloaders.example import BadRow, Record, is_scored
 from halotune.dataloaders.formats.columns import normal
 from halotune.dataloaders.formats.messages import read_turns, resembles_messages
-from halotune.dataloaders.readers.cells import is_empty, parse_printed
+from halotune.dataloaders.readers.cells import is_empty, parse_literal
 
 
 def inner_cells(column: str, value: Any, depth: int = 2) -> Iterator[tuple[str, Any]]:
@@ -16,14 +16,14 @@ def inner_cells(column: str, value: Any, depth: int = 2) -> Iterator[tuple[str, 
             yield from inner_cells(f"{column}.{key}", inner, depth - 1)
 
 
-def messages_with_notes(value: Any) -> list[Any]:
+def messages_with_extra_keys(value: Any) -> list[Any]:
     """The scored messages of a cell that have more than a role and a content."""
     items = _objects(value) if not isinstance(value, str) or resembles_messages(value) else []
     return [item for item in items if len(item) > 2 and _is_scored(item)]
 
 
 def with_inner_column(record: Record, column: str) -> Record:
-    """In a conversation it is the last reply's key, since a label judges that reply alone."""
+    """Adds the dotted column. A conversation gives its last reply's value, since a label judges only that reply."""
     if column in record:
         return record
     value: Any = record
@@ -40,12 +40,12 @@ def with_inner_column(record: Record, column: str) -> Record:
 
 def _objects(value: Any) -> list[dict[str, Any]]:
     if isinstance(value, str) and value.startswith(("{", "[{")):
-        value = parse_printed(value)
+        value = parse_literal(value)
     return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, dict)]
 
 
 def _is_scored(item: dict[str, Any]) -> bool:
     try:
         return is_scored(read_turns(item, "", "assistant")[-1])
-    except BadRow:  # It is no message, or the row's reader will say what is wrong with it.
+    except BadRow:  # Not a message, or a bad one, which the parser will report.
         return False

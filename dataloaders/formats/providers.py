@@ -1,10 +1,9 @@
-"""The formats of Anthropic, Gemini and Bedrock, rewritten in OpenAI's, which chat templates expect."""
+"""Converts the message formats of Anthropic, Gemini and Bedrock to OpenAI's, which chat templates expect."""
 
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from halotune.dataloaders.example import BadRow, Message, shown, turn
+from halotune.dataloaders.example import BadRow, Message, preview, to_json, turn
 
 
 @dataclass(slots=True)
@@ -24,10 +23,8 @@ def read_blocks(blocks: list[Any], column: str) -> Content:
         try:
             _add(content, block, column)
         except (AttributeError, KeyError, TypeError):
-            raise BadRow(
-                f"only text can be trained on, with tool calls and their results, but this content is {shown(block)}.",
-                column,
-            ) from None
+            problem = f"only text can be trained on, with tool calls and their results, but found {preview(block)}."
+            raise BadRow(problem, column) from None
     return content
 
 
@@ -46,7 +43,7 @@ def _add(content: Content, block: Any, column: str) -> None:
         names = _present(name=result.get("name"), tool_call_id=_first(result, "tool_use_id", "toolUseId", "id"))
         content.results.append(turn("tool", _result_text(_first(result, "content", "response"), column)) | names)
     elif "json" in block:
-        content.text += _json(block["json"])
+        content.text += to_json(block["json"])
     elif kind == "text":  # torchtune and LLaMA-Factory have other names for the text.
         content.text += _first(block, "text", "content", "value")
     elif kind != "redacted_thinking" and "cachePoint" not in block:
@@ -56,7 +53,7 @@ def _add(content: Content, block: Any, column: str) -> None:
 def _result_text(value: Any, column: str) -> str:
     if isinstance(value, list):
         return read_blocks(value, column).text
-    return value or "" if isinstance(value, str | None) else _json(value)
+    return value or "" if isinstance(value, str | None) else to_json(value)
 
 
 def as_functions(tool: dict[str, Any]) -> list[Any] | None:
@@ -81,9 +78,8 @@ def bedrock_pair(candidates: Any, column: str) -> tuple[Message, Message]:
         by_label = {one["preferenceLabel"]: turn("assistant", one["content"]) for one in (first, second)}
         return by_label["preferred"], by_label["non-preferred"]
     except (KeyError, TypeError, ValueError):
-        raise BadRow(
-            f"expected a 'preferred' and a 'non-preferred' candidate, but found {shown(candidates)}.", column
-        ) from None
+        problem = f"expected a 'preferred' and a 'non-preferred' candidate, but found {preview(candidates)}."
+        raise BadRow(problem, column) from None
 
 
 def gemini_pair(completions: Any, column: str) -> tuple[Message, Message] | None:
@@ -93,9 +89,8 @@ def gemini_pair(completions: Any, column: str) -> tuple[Message, Message] | None
         replies = {"role": "model"} | better["completion"], {"role": "model"} | worse["completion"]
         return None if better["score"] == worse["score"] else replies
     except (KeyError, TypeError, ValueError):
-        raise BadRow(
-            f"expected two items, each with a 'score' and a 'completion', but found {shown(completions)}.", column
-        ) from None
+        problem = f"expected two items, each with a 'score' and a 'completion', but found {preview(completions)}."
+        raise BadRow(problem, column) from None
 
 
 def _first(fields: dict[str, Any], *names: str) -> Any:
@@ -104,7 +99,3 @@ def _first(fields: dict[str, Any], *names: str) -> Any:
 
 def _present(**fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)

@@ -3,33 +3,27 @@
 from dataclasses import dataclass
 from typing import Any
 
-from halotune.dataloaders.example import (
-    BadRow,
-    Record,
-    Turns,
-    shown,
-    turn,
-)
+from halotune.dataloaders.example import BadRow, Record, Turns, preview, turn
 from halotune.dataloaders.formats.columns import NO_COLUMN, Columns, normal
 from halotune.dataloaders.formats.labels import Labels
 from halotune.dataloaders.formats.messages import (
     Tools,
+    as_messages,
     as_prompt,
     read_list,
     read_system,
     read_text,
     read_tools,
     read_turns,
-    unpacked,
 )
 from halotune.dataloaders.readers.cells import is_missing
 
-CUTS = ("cut_off", "chosen_cut_off", "rejected_cut_off")
+CUT_OFF_FIELDS = ("cut_off", "chosen_cut_off", "rejected_cut_off")
 
 
 @dataclass(frozen=True)
-class Rules:
-    """What is the same for all the rows of a file."""
+class Options:
+    """The parsing options that all rows of a file share."""
 
     columns: Columns
     labels: Labels
@@ -39,8 +33,8 @@ class Rules:
 
 
 class Row:
-    def __init__(self, record: Record, columns: dict[str, str], rules: Rules) -> None:
-        self.record, self.columns, self.rules = record, columns, rules
+    def __init__(self, record: Record, columns: dict[str, str], options: Options) -> None:
+        self.record, self.columns, self.options = record, columns, options
 
     def has(self, field: str) -> bool:
         value = self.record[self.columns[field]] if field in self.columns else None
@@ -56,12 +50,12 @@ class Row:
 
     def turns(self, field: str, role: str) -> Turns:
         value, column = self.cell(field)
-        return read_turns(unpacked(value, column), column, role)
+        return read_turns(as_messages(value, column), column, role)
 
     def reply_turns(self, field: str) -> Turns:
-        """A printed conversation that has no part in the prompt is what the model was asked to write."""
+        """A serialized conversation that shares no user turn with the prompt is the reply's own text."""
         text, column = self.cell(field)
-        value = unpacked(text, column, may_be_cut=not self.columns.keys().isdisjoint(CUTS))
+        value = as_messages(text, column, may_be_cut=not self.columns.keys().isdisjoint(CUT_OFF_FIELDS))
         turns = read_turns(value, column, "assistant")
         if value is not text and turns[0]["role"] != "assistant":
             asked = "\n".join(message["content"] for message in self.prompt())
@@ -77,14 +71,14 @@ class Row:
         value, column = self.cell("context")
         passages = value if isinstance(value, list) else [value]
         if not all(isinstance(passage, str) or is_missing(passage) for passage in passages):
-            raise BadRow(f"expected text, but found {shown(value)}. columns.context={NO_COLUMN} leaves it out.", column)
+            raise BadRow(f"expected text, not {preview(value)}. columns.context={NO_COLUMN} leaves it out.", column)
         return "\n\n".join(read_text(passage, column) for passage in passages)
 
     def tools(self) -> Tools | None:
-        is_bare = (
-            "conversations" in map(normal, self.columns.values()) or normal(self.columns.get("tools")) == "functions"
-        )
-        return read_tools(*self.cell("tools"), wrap=is_bare) if "tools" in self.columns else None
+        if "tools" not in self.columns:
+            return None
+        is_sharegpt = "conversations" in map(normal, self.columns.values())
+        return read_tools(*self.cell("tools"), wrap=is_sharegpt or normal(self.columns["tools"]) == "functions")
 
     def with_system(self, turns: Turns) -> Turns:
         system = read_system(*self.cell("system")) if "system" in self.columns else ""
@@ -95,20 +89,17 @@ class Row:
         if not self.has("prompt") and self.has("messages"):
             return as_prompt(self.with_system(self.conversation()))
         turns = self.turns("prompt" if "prompt" in self.columns else "input", "user")
-        extra = read_text(*self.cell("input")) if "prompt" in self.columns else ""
-        if (
-            "context" in self.columns
-            and turns
-            and (context := self.context()).strip() not in turns[-1]["content"] + extra
-        ):
+        extra = read_text(*self.cell("input")) if "prompt" in self.columns else ""  # Alpaca's second field.
+        context = self.context() if "context" in self.columns and turns else ""
+        if context and context.strip() not in turns[-1]["content"] + extra:
             extra = f"{extra}\n\n{context}" if extra.strip() else context
-        if extra.strip() and turns:  # Alpaca's.
+        if extra.strip() and turns:
             turns = (*turns[:-1], turns[-1] | {"content": f"{turns[-1]['content']}\n\n{extra}"})
         earlier: Turns = ()
         for exchange in read_list(*self.cell("history")) if "history" in self.columns else ():
-            if not (
-                isinstance(exchange, list) and len(exchange) == 2 and all(isinstance(text, str) for text in exchange)
-            ):
-                raise BadRow("expected a list of [question, answer] pairs.", self.columns["history"])
-            earlier += (turn("user", exchange[0]), turn("assistant", exchange[1]))
+            match exchange:
+                case list([str(question), str(answer)]):
+                    earlier += (turn("user", question), turn("assistant", answer))
+                case _:
+                    raise BadRow("expected a list of [question, answer] pairs.", self.columns["history"])
         return as_prompt(self.with_system(earlier + turns))

@@ -1,4 +1,4 @@
-"""What numpy, pandas and Arrow make of a cell, turned back into plain lists, dicts and None."""
+"""Converts cell values from numpy, pandas and Arrow to built-in lists, dicts and None."""
 
 import ast
 import json
@@ -29,16 +29,16 @@ def is_empty(value: Any) -> bool:
     return not value.strip() if isinstance(value, str) else is_missing(value)
 
 
-def plain(value: Any, depth: int = 0) -> Any:
-    """A value that a user's Python code gave."""
+def to_builtin(value: Any, depth: int = 0) -> Any:
+    """Converts a value that a user's loader returned."""
     if type(value) is str or depth > MAX_NESTING + 1:  # Deeper ones are refused if their column is used.
         return value
     if isinstance(value, Mapping):
-        return {key: plain(item, depth + 1) for key, item in value.items()}
+        return {key: to_builtin(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item, depth + 1) for item in value]
+        return [to_builtin(item, depth + 1) for item in value]
     if isinstance(value, np.ndarray):  # How pandas holds Arrow's lists.
-        return without_nulls(plain(value.tolist(), depth))
+        return without_nulls(to_builtin(value.tolist(), depth))
     if isinstance(value, np.generic):
         return value.item()
     return None if type(value).__name__ == "NAType" else value
@@ -51,7 +51,7 @@ def without_nulls(value: Any) -> Any:
     return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
-def parse_printed(text: str) -> Any:
+def parse_literal(text: str) -> Any:
     """A list or a dict that was written as JSON, or printed by Python or numpy. None if it is none of these."""
     with suppress(ValueError, RecursionError):
         return json.loads(text)
@@ -66,7 +66,7 @@ def parse_printed(text: str) -> Any:
     return None
 
 
-def goes_on_after_brackets(text: str) -> bool:
+def has_trailing_text(text: str) -> bool:
     """Whether anything follows the list or dict that the text starts with."""
     marks = [match for match in _BRACKETS.finditer(text) if match[0][0] not in "\"'"]
     depths = accumulate(1 if match[0] in "[{" else -1 for match in marks)

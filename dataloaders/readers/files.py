@@ -1,4 +1,4 @@
-"""Reads the rows of a user's file, each with the number that the user's own tools give it."""
+"""Reads the rows of a user's file, numbered as an editor or a spreadsheet would number them."""
 
 import codecs
 import gzip
@@ -17,10 +17,10 @@ from halotune.dataloaders.readers.cells import without_nulls
 from halotune.dataloaders.readers.tables import IsHeader, read_delimited, read_workbook
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet")
-CHARACTERS_A_READ = 1 << 16
+READ_SIZE = 1 << 16
 
-# JSON may spell a character in six bytes. The limit itself is checked on the text.
-_LONGEST_ROW = 6 * MAX_ROW_BYTES
+# JSON may escape a character as six bytes. MAX_ROW_BYTES itself is checked after parsing.
+_MAX_RAW_ROW = 6 * MAX_ROW_BYTES
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
 
 
@@ -32,9 +32,7 @@ def read_file(path: Path, is_header: IsHeader) -> Records:
     kind = format_of(path)
     takes_bare_prompts = is_header(["prompt"])
     if kind not in FORMATS and not (kind == ".txt" and takes_bare_prompts):
-        raise UsageError(
-            f"{path}: its format is not known from its name. These are read: {', '.join(FORMATS)}, and .gz."
-        )
+        raise UsageError(f"{path}: unknown file extension. These are read: {', '.join(FORMATS)}, and .gz.")
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             if kind == ".parquet":
@@ -79,7 +77,7 @@ def _parquet(file: Any, path: Path) -> Records:
 
 
 def _json(file: Any, path: Path, kind: str, takes_bare_prompts: bool) -> Records:
-    """Either name is used for either layout: one list, or one object after another."""
+    """A .json or a .jsonl file may hold either layout: one list, or one object after another."""
     start = file.read(4096)
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise UnicodeDecodeError("utf-8", start, 0, 1, "UTF-16")
@@ -89,9 +87,7 @@ def _json(file: Any, path: Path, kind: str, takes_bare_prompts: bool) -> Records
         if takes_bare_prompts and isinstance(value, str | list):
             value = {"prompt": value}
         if not isinstance(value, dict):
-            raise UsageError(
-                f"{path}, row {number}: each row must be a JSON object, but this is {json.dumps(value):.40}."
-            )
+            raise UsageError(f"{path}, row {number}: each row must be a JSON object, not {json.dumps(value):.40}.")
         yield number, value
 
 
@@ -108,25 +104,25 @@ def _json_values(file: IO[bytes], path: Path, is_list: bool) -> Iterator[tuple[i
             value, at = decode(text, at)
         except json.JSONDecodeError as error:
             text, at = text[at:], 0
-            if len(text) < _LONGEST_ROW and (more := stream.read(max(CHARACTERS_A_READ, len(text)))):
+            if len(text) < _MAX_RAW_ROW and (more := stream.read(max(READ_SIZE, len(text)))):
                 text += more
             elif text or is_inside:
-                limit = f", or over {MAX_ROW_BYTES:,} bytes" if len(text) >= _LONGEST_ROW else ""
+                limit = f", or over {MAX_ROW_BYTES:,} bytes" if len(text) >= _MAX_RAW_ROW else ""
                 raise UsageError(f"{path}, row {number}: not valid JSON ({error.msg}){limit}.") from None
             else:
                 return
         except (RecursionError, ValueError) as error:
-            raise _beyond_limits(path, number, error) from None
+            raise _parser_limit_error(path, number, error) from None
         else:
             yield number, value
             number += 1
 
 
 def _json_lines(file: IO[bytes], path: Path) -> Iterator[tuple[int, Record]]:
-    for number, line in enumerate(iter(partial(file.readline, _LONGEST_ROW), b""), start=1):
+    for number, line in enumerate(iter(partial(file.readline, _MAX_RAW_ROW), b""), start=1):
         if not line.strip():
             continue
-        if len(line) == _LONGEST_ROW:
+        if len(line) == _MAX_RAW_ROW:
             raise UsageError(f"{path}, row {number}: a row may hold at most {MAX_ROW_BYTES:,} bytes of text.")
         try:
             yield number, json.loads(line.decode("utf-8-sig"))
@@ -138,9 +134,9 @@ def _json_lines(file: IO[bytes], path: Path) -> Iterator[tuple[int, Record]]:
         except UnicodeDecodeError:
             raise UsageError(f"{path}, row {number}: this is not UTF-8 text. Save the file as UTF-8.") from None
         except (RecursionError, ValueError) as error:
-            raise _beyond_limits(path, number, error) from None
+            raise _parser_limit_error(path, number, error) from None
 
 
-def _beyond_limits(path: Path, number: int, error: Exception) -> UsageError:
+def _parser_limit_error(path: Path, number: int, error: Exception) -> UsageError:
     problem = "it is nested too deeply" if isinstance(error, RecursionError) else first_line(error)
     return UsageError(f"{path}, row {number}: {problem}.")

@@ -20,7 +20,7 @@ from halotune.core import compat
 from halotune.core.errors import UsageError, did_you_mean, first_line
 from halotune.core.user_code import import_object, is_import_path
 from halotune.dataloaders.example import Record, Records
-from halotune.dataloaders.readers.cells import plain
+from halotune.dataloaders.readers.cells import to_builtin
 from halotune.dataloaders.readers.files import FORMATS, format_of, read_arrow, read_file
 from halotune.dataloaders.readers.public import BUILT_IN, BuiltIn
 from halotune.dataloaders.readers.tables import IsHeader
@@ -40,7 +40,7 @@ class Table:
 
     @cached_property
     def first_rows(self) -> list[Record]:
-        """Enough to tell what the columns hold."""
+        """Enough rows to infer what the columns hold."""
         return [record for _, record in islice(self.records(), FIRST_ROWS)]
 
 
@@ -56,7 +56,7 @@ def locate(item: str, is_header: IsHeader) -> Location:
     if name in BUILT_IN and not (copy and path.exists() and not Path(copy).expanduser().is_dir()):  # As hh@2.jsonl.
         if copy and not Path(copy).expanduser().is_dir():
             raise UsageError(f"datasets: there is no folder {copy}. It should hold a copy of {BUILT_IN[name].hub_id}.")
-        return _through_datasets(name, str(Path(copy).expanduser()) if copy else BUILT_IN[name].hub_id, BUILT_IN[name])
+        return _hf_dataset(name, str(Path(copy).expanduser()) if copy else BUILT_IN[name].hub_id, BUILT_IN[name])
     if path.is_dir():
         return _folder(path, is_header)
     if path.exists():
@@ -65,7 +65,7 @@ def locate(item: str, is_header: IsHeader) -> Location:
         return _function(item)
     if (match := re.fullmatch(r"(\w[\w.-]*/[\w.-]+)(?::(.+))?", item)) and format_of(path) not in FORMATS:
         known = next((dataset for dataset in BUILT_IN.values() if dataset.hub_id == item), None)
-        return _through_datasets(item, match[1], known, match[2])
+        return _hf_dataset(item, match[1], known, match[2])
     names = ["sample", *BUILT_IN]
     raise UsageError(
         f"datasets: there is no file {item}, and no built-in dataset of that name ({', '.join(names)})."
@@ -88,29 +88,28 @@ def _file(path: Path, is_header: IsHeader) -> Table:
 def _folder(folder: Path, is_header: IsHeader) -> Location:
     """Files are test data if their own name, or their folder's, says so."""
     if _was_saved_by_datasets(folder):
-        return _through_datasets(str(folder), str(folder), None)
+        return _hf_dataset(str(folder), str(folder), None)
     for name in ("feedback.jsonl", "samples.jsonl") if (folder / "run.json").exists() else ():
         if (folder / name).exists():  # The result of mode=label or mode=sample.
             return Location([_file(folder / name, is_header)], [])
-    by_side: dict[str, list[Table]] = {}
+    by_split: dict[str, list[Table]] = {}
     for path in sorted(folder.rglob("*")):
         inside = path.relative_to(folder)
         is_hidden = any(part.startswith((".", "~$")) for part in inside.parts) or path.name.startswith("dataset_info")
         if path.is_file() and format_of(path) in FORMATS and not is_hidden:
             words = re.split(r"[^a-z]+", str(inside).lower())
-            by_side.setdefault(next((name for name in TEST_NAMES if name in words), "train"), []).append(
-                _file(path, is_header)
-            )
-    if not by_side:
+            split = next((name for name in TEST_NAMES if name in words), "train")
+            by_split.setdefault(split, []).append(_file(path, is_header))
+    if not by_split:
         raise UsageError(f"datasets: the folder {folder} holds no data files ({', '.join(FORMATS)}).")
-    return Location(by_side.get("train", []), next((by_side[name] for name in TEST_NAMES if name in by_side), []))
+    return Location(by_split.get("train", []), next((by_split[name] for name in TEST_NAMES if name in by_split), []))
 
 
 def _was_saved_by_datasets(folder: Path) -> bool:
     return (folder / "dataset_dict.json").exists() or ((folder / "state.json").exists() and any(folder.glob("*.arrow")))
 
 
-def _through_datasets(name: str, where: str, known: BuiltIn | None, config: str | None = None) -> Location:
+def _hf_dataset(name: str, where: str, known: BuiltIn | None, config: str | None = None) -> Location:
     import datasets
 
     if not sys.stderr.isatty():
@@ -118,21 +117,19 @@ def _through_datasets(name: str, where: str, known: BuiltIn | None, config: str 
     with _loading(name, where):
         if known and (known.data_dir or known.test_file) and not Path(where).is_dir():
             # `datasets` cannot find part of a repository in its cache when offline. The Hub's client can.
-            where = snapshot_download(
-                where, repo_type="dataset", allow_patterns=known.test_file or f"{known.data_dir}/*"
-            )
+            pattern = known.test_file or f"{known.data_dir}/*"
+            where = snapshot_download(where, repo_type="dataset", allow_patterns=pattern)
         if _was_saved_by_datasets(Path(where)):
             splits = datasets.load_from_disk(where)
             splits = splits if isinstance(splits, Mapping) else {known.train if known else "train": splits}
         elif known and known.test_file:
             splits = datasets.load_dataset("json", data_files={"test": f"{where}/{known.test_file}"})
         else:
-            load = partial(
-                datasets.load_dataset, where, config or (known and known.config), data_dir=known and known.data_dir
-            )
+            config, data_dir = config or (known.config if known else None), known.data_dir if known else None
+            load = partial(datasets.load_dataset, where, config, data_dir=data_dir)
             splits = load()
             first = next(iter(splits.values()))
-            if first.info.builder_name == "csv":  # Its guesses at types would turn 007 into 7, and NA into nothing.
+            if first.info.builder_name == "csv":  # Type inference would turn 007 into 7, and NA into nothing.
                 # With `features` in place of converters, `datasets` would not find the result when offline.
                 splits = load(converters=dict.fromkeys(first.column_names, str), na_filter=False)
 
@@ -146,17 +143,14 @@ def _through_datasets(name: str, where: str, known: BuiltIn | None, config: str 
         stamp = json.dumps([compat.dataset_fingerprint(rows), [(str(file), file.stat().st_mtime_ns) for file in files]])
         return [Table(f"{name} ({key})", lambda: read_arrow(batches(), rows.features), lambda: stamp)]
 
-    train, test = (
-        tables([known.train if known else "train", "train"]),
-        tables([*([known.test] if known else []), *TEST_NAMES]),
-    )
-    if not train and not test:
-        if len(splits) > 1:
-            raise UsageError(
-                f"datasets: {name} has no train split, only {', '.join(splits)}. Write a loader that picks one."
-            )
-        train = tables(splits)
-    return Location(train, test)
+    train = tables([known.train if known else "train", "train"])
+    test = tables([known.test if known else "test", *TEST_NAMES])
+    if train or test:
+        return Location(train, test)
+    if len(splits) > 1:
+        names = ", ".join(splits)
+        raise UsageError(f"datasets: {name} has no train split, only {names}. Write a loader that picks one.")
+    return Location(tables(splits), [])
 
 
 @contextmanager
@@ -171,13 +165,13 @@ def _loading(name: str, where: str) -> Iterator[None]:
             raise UsageError(f"datasets: cannot read {name} from {where}: {cause}") from None
         copy = f"{name}@FOLDER" if name in BUILT_IN else "FOLDER"
         raise UsageError(
-            f"datasets: {where} is no file here, and cannot be downloaded ({cause}). "
+            f"datasets: {where} is not a local file, and cannot be downloaded ({cause}). "
             f"Check the name and the network, or name a local copy: datasets=[{copy}]."
         ) from None
 
 
 def _function(path: str) -> Location:
-    """It takes no argument, or the split's name. Its rows may come from anywhere, so they are its fingerprint."""
+    """A loader takes no argument, or the split's name. It may read from anywhere, so its rows are hashed."""
     function = import_object(path, "datasets")
     parameters = list(inspect.signature(function).parameters.values())[:1]
     takes_split = any(one.name == "split" or one.default is one.empty for one in parameters)
@@ -189,7 +183,7 @@ def _function(path: str) -> Location:
             for number, row in enumerate(() if rows is None else rows, start=1):
                 if not isinstance(row, Mapping):
                     raise UsageError(f"{path}, row {number}: a loader must give dicts, but this is {row!r:.60}.")
-                yield number, plain(row)
+                yield number, to_builtin(row)
 
         return Table(f"{path} ({split})", records, lambda: _digest(repr(row).encode() for _, row in records()))
 

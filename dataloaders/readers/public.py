@@ -1,6 +1,6 @@
-"""The built-in datasets, and the layouts that are peculiar to some of them.
+"""The built-in datasets, and the column layouts that are specific to some of them.
 
-A layout is recognised by its columns, wherever it was read from, and is rewritten into one of the usual shapes.
+A layout is recognized by its columns, wherever it was read from, and is rewritten into a standard row format.
 """
 
 from collections import Counter, defaultdict
@@ -12,8 +12,8 @@ from halotune.dataloaders.example import Dropped, Record, Records, turn
 
 Rewritten = Iterator[tuple[int, Record | Dropped]]
 
-SHP_LEAST_RATIO = 2
-SHP_PAIRS_A_POST = 5
+SHP_MIN_RATIO = 2
+SHP_PAIRS_PER_POST = 5
 
 
 @dataclass(frozen=True)
@@ -45,25 +45,21 @@ BUILT_IN = {
 }
 
 
+def _comparison(prompt: object, output_a: object, output_b: object, prefers_a: object) -> Record:
+    return {"prompt": prompt, "output_a": output_a, "output_b": output_b, "label": prefers_a}
+
+
 def _shp(records: Records) -> Rewritten:
     taken: Counter[str] = Counter()
     for number, row in records:
         low, high = sorted(float(row[column]) for column in ("score_A", "score_B"))
-        if high < SHP_LEAST_RATIO * low or high == low:
+        if high < SHP_MIN_RATIO * low or high == low:
             yield number, Dropped("score_ratio_below_2")
-        elif taken[row["post_id"]] == SHP_PAIRS_A_POST:
+        elif taken[row["post_id"]] == SHP_PAIRS_PER_POST:
             yield number, Dropped("over_5_pairs_a_post")
         else:
             taken[row["post_id"]] += 1
-            yield (
-                number,
-                {
-                    "prompt": row["history"],
-                    "output_a": row["human_ref_A"],
-                    "output_b": row["human_ref_B"],
-                    "label": row["labels"],
-                },
-            )
+            yield number, _comparison(row["history"], row["human_ref_A"], row["human_ref_B"], row["labels"])
 
 
 def _oasst(records: Records) -> Rewritten:
@@ -103,15 +99,7 @@ def _oasst(records: Records) -> Rewritten:
 
 def _safe_rlhf(records: Records) -> Rewritten:
     for number, row in records:
-        yield (
-            number,
-            {
-                "prompt": row["prompt"],
-                "output_a": row["response_1"],
-                "output_b": row["response_0"],
-                "label": row["better_response_id"],
-            },
-        )
+        yield number, _comparison(row["prompt"], row["response_1"], row["response_0"], row["better_response_id"])
 
 
 def _s1k(records: Records) -> Rewritten:

@@ -26,7 +26,7 @@ def read_delimited(file: Any, name: str, is_header: IsHeader) -> Records:
     text = io.TextIOWrapper(file, encoding="utf-8-sig")
     first_lines = list(islice(text, ROWS_ABOVE_HEADER))
 
-    def fit(delimiter: str) -> tuple[int, int]:
+    def score(delimiter: str) -> tuple[int, int]:
         rows: list[list[str]] = []
         with suppress(csv.Error):
             rows.extend(csv.reader(first_lines, delimiter=delimiter))
@@ -35,11 +35,11 @@ def read_delimited(file: Any, name: str, is_header: IsHeader) -> Records:
             return 1, -sum(len(row) > 1 for row in rows)
         return 2 * bool(header_width), max(map(len, islice(filter(any, rows), 2)), default=0)
 
-    delimiter = max(_DELIMITERS, key=fit)
-    delimiter = "\x1f" if fit(delimiter) == (1, 0) else delimiter  # Nor may a later row be cut.
-    # A space after every delimiter, the header's included, is layout. Otherwise it is part of the cell.
+    delimiter = max(_DELIMITERS, key=score)
+    delimiter = "\x1f" if score(delimiter) == (1, 0) else delimiter  # Keeps later rows whole too.
+    # A space after every delimiter, the header's included, is formatting. Otherwise it is part of the cell.
     top = [line for line in first_lines if delimiter in line][:2]
-    top[1:] = [re.sub(r'"[^"]*"?', " ", line) for line in top[1:]]  # A quoted cell shows neither.
+    top[1:] = [re.sub(r'"[^"]*"?', " ", line) for line in top[1:]]  # Quoted cells are no evidence.
     is_spaced = all(cell.startswith(" ") for line in top for cell in line.split(delimiter)[1:3])
 
     def rows() -> Rows:
@@ -51,8 +51,7 @@ def read_delimited(file: Any, name: str, is_header: IsHeader) -> Records:
         except csv.Error as error:
             raise UsageError(
                 f"{name}, row {number + 1}: {error}. A cell that starts with a quote must end with one, quotes "
-                "inside it "
-                f"must be doubled, and it may hold at most {MAX_ROW_BYTES:,} bytes."
+                f"inside it must be doubled, and it may hold at most {MAX_ROW_BYTES:,} bytes."
             ) from None
 
     return _records(rows(), name, is_header)
@@ -72,7 +71,7 @@ def read_workbook(file: Any, name: str, is_header: IsHeader) -> Records:
         yield from enumerate(workbook(data_only=True)[title].iter_rows(), start=1)
 
     def rows(sheet: Any) -> Rows:
-        computed = results(sheet.title)  # A second reading, which only a sheet with formulas pays for.
+        computed = results(sheet.title)  # Lazy, so that only a sheet with formulas is read twice.
         for number, row in enumerate(sheet.iter_rows(), start=1):
             if any(cell.data_type == "f" for cell in row):
                 values = next(cells for at, cells in computed if at == number)
@@ -86,11 +85,8 @@ def read_workbook(file: Any, name: str, is_header: IsHeader) -> Records:
         awaits_calculation = any(b'fullCalcOnLoad="1"' in book for book in books)
     except (BadZipFile, KeyError, ValueError) as error:
         raise UsageError(f"{name} is not an Excel workbook ({first_line(error)}).") from None
-    with_data = [
-        sheet
-        for sheet in sheets
-        if any(_is_header(row, is_header) for _, row in islice(rows(sheet), ROWS_ABOVE_HEADER))
-    ]
+    tops = ((sheet, islice(rows(sheet), ROWS_ABOVE_HEADER)) for sheet in sheets)
+    with_data = [sheet for sheet, top in tops if any(is_header(list(map(str, row))) for _, row in top)]
     if len(with_data) > 1:
         titles = ", ".join(sheet.title for sheet in with_data)
         raise UsageError(f"{name} has data on several sheets ({titles}). Save each as a file of its own.")
@@ -102,10 +98,9 @@ def _records(rows: Rows, name: str, is_header: IsHeader, pads: bool = False) -> 
     first_rows = list(islice(filled, ROWS_ABOVE_HEADER))
     if not first_rows:
         return
-    # With no header that is known, the widest row stands in, so that the message can list the columns.
-    at = max(
-        range(len(first_rows)), key=lambda i: (_is_header(first_rows[i][1], is_header), _width(first_rows[i][1]) > 1)
-    )
+    # If no header is recognized, the first row with several cells stands in, so that the error can list the columns.
+    ranks = [(is_header(list(map(str, row))), _width(row) > 1) for _, row in first_rows]
+    at = ranks.index(max(ranks))
     header = [str(cell).strip() for cell in first_rows[at][1]]
     header = header[: max(i for i, title in enumerate(header) if title) + 1]
     titles = [title.lower() for title in header if title]
@@ -124,10 +119,6 @@ def _records(rows: Rows, name: str, is_header: IsHeader, pads: bool = False) -> 
         yield number, {title: cell for title, cell in zip(header, cells, strict=False) if title}
 
 
-def _is_header(row: list[Any], is_header: IsHeader) -> bool:
-    return is_header([str(cell) for cell in row])
-
-
 def _width(cells: Iterable[Any]) -> int:
     return sum(bool(str(cell).strip()) for cell in cells)
 
@@ -139,7 +130,7 @@ def _result(cell: Any, result: Any, awaits_calculation: bool) -> Any:
 
 
 def _as_typed(cell: Any) -> str | BadRow:
-    """A spreadsheet turns what looks like a number or a date into one. A problem counts only if its column is used."""
+    """Undoes a spreadsheet's conversion of text to a number. A BadRow is raised only if its column is used."""
     value = cell.value
     if cell.data_type == "e":
         return BadRow(f"the cell shows the error {value}. Format the column as text, and type it again.")

@@ -1,4 +1,4 @@
-"""Keeps each corpus on disk under a key of everything that went into it, so that data is tokenised once."""
+"""Caches each corpus on disk, keyed by its inputs and by the code of dataloaders/, so that data is tokenized once."""
 
 import os
 import shutil
@@ -12,30 +12,30 @@ from filelock import FileLock
 from huggingface_hub.constants import HF_HOME
 
 from halotune.core.errors import UsageError
-from halotune.dataloaders.store.corpus import FACTS, Corpus
+from halotune.dataloaders.store.corpus import METADATA, Corpus
 
 DAYS_KEPT = 30
 
 
-def cached_corpus(ingredients: object, write: Callable[[Path], None]) -> Corpus:
-    """Of several processes, one writes while the others wait on a lock, which cannot time out as a collective would."""
+def cached_corpus(key: object, write: Callable[[Path], None]) -> Corpus:
+    """One rank writes while the others wait on a file lock, which cannot time out as a collective would."""
     root = Path(os.getenv("HALOTUNE_CACHE") or Path(HF_HOME) / "halotune").expanduser()
     code = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
-    folder = root / f"tokens-{xxhash.xxh3_128_hexdigest(repr((ingredients, code)).encode())}"
-    draft = folder.with_suffix(".draft")
+    folder = root / f"tokens-{xxhash.xxh3_128_hexdigest(repr((key, code)).encode())}"
+    temporary = folder.with_suffix(".tmp")
     try:
         root.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            if not (folder / FACTS).exists():
+            if not (folder / METADATA).exists():
                 _remove_unused(root)
-                for stale in (folder, draft):
+                for stale in (folder, temporary):
                     shutil.rmtree(stale, ignore_errors=True)
-                draft.mkdir()
+                temporary.mkdir()
                 try:
-                    write(draft)
-                    draft.rename(folder)
+                    write(temporary)
+                    temporary.rename(folder)
                 finally:
-                    shutil.rmtree(draft, ignore_errors=True)
+                    shutil.rmtree(temporary, ignore_errors=True)
             folder.touch()
             return Corpus.open(folder)
     except OSError as error:

@@ -18,11 +18,11 @@ ROW = np.dtype(
         ("kind", np.uint8),
         ("desirable", np.bool_),
         ("score", np.float64),
-        ("prompt", np.int64),  # This and the next count pieces.
+        ("prompt", np.int64),  # This and the next index `piece_starts`. A piece is a prompt or a branch.
         ("first_branch", np.int64),
-        ("n_branches", np.int32),  # 0 for a row that the loss has no use for.
+        ("n_branches", np.int32),  # 0 for a row that the loss does not use.
         ("n_scored", np.int32),
-        ("prompt_length", np.int32),  # This and the next are before any cut.
+        ("prompt_length", np.int32),  # This and the next are measured before truncation.
         ("uncut_length", np.int32),
         ("prompt_was_cut", np.bool_),
         ("turns", np.int32),
@@ -36,7 +36,7 @@ ARRAYS: dict[str, np.dtype] = {
     "rows": ROW,
     "links": LINK,
 }
-FACTS = "facts.json"
+METADATA = "metadata.json"
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Corpus:
     links: NDArray
     dropped: dict[str, dict[str, int]]
     digest: str
-    """Of the examples as read, whatever file or format they came from."""
+    """A hash of the parsed examples, so it does not depend on their file or format."""
     highest_token: int
     max_length: int
     unused_columns: list[str]
@@ -58,7 +58,7 @@ class Corpus:
             is_empty = not (folder / name).stat().st_size
             return np.zeros(0, ARRAYS[name]) if is_empty else np.asarray(np.memmap(folder / name, ARRAYS[name], "r"))
 
-        return Corpus(**{name: mapped(name) for name in ARRAYS} | json.loads((folder / FACTS).read_text()))
+        return Corpus(**{name: mapped(name) for name in ARRAYS} | json.loads((folder / METADATA).read_text()))
 
     def row(self, index: int, reply_of: int | None = None) -> Row:
         """Row `index`, or its prompt followed by the reply of row `reply_of`."""

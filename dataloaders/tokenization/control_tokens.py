@@ -1,4 +1,4 @@
-"""Keeps users' text text: a reply that spells `<|im_end|>` must not end the turn."""
+"""Tokenizes special tokens in the data as ordinary text: a reply that contains `<|im_end|>` must not end the turn."""
 
 import re
 from collections.abc import Collection
@@ -18,9 +18,9 @@ _HIDDEN, _ALIAS = "\ufdd0", "\ufdd1"
 
 
 class ControlTokens:
-    """Hides control tokens in users' text while the template runs, then has only the template's own read as such.
+    """Hides the data's control tokens while the template renders, so that only the template's own become special.
 
-    The template's are renamed to aliases, which a second tokenizer knows and which reads the real names as text.
+    Those are then renamed to aliases. A second tokenizer knows the aliases, and reads the real names as ordinary text.
     """
 
     def __init__(self, tokenizer: Tokenizer, exempt: Collection[str]) -> None:
@@ -32,7 +32,7 @@ class ControlTokens:
         self._control, self.ids = _alternatives(control), {self._ids[token] for token in control}
 
     def hide(self, example: Example) -> Example | None:
-        """The example with its control tokens hidden, or None if it spells none."""
+        """The example with its control tokens hidden, or None if it contains none."""
         content = (example.prompt, [reply.turns for reply in example.replies], example.tools)
         text = "\0".join(_strings(content))
         if not self._control.search(text):
@@ -64,12 +64,10 @@ class ControlTokens:
     def _aliasing_tokenizer(self) -> tuple[Tokenizer, dict[int, int]]:
         tokenizer = Tokenizer.from_str(self._tokenizer.to_str())
         tokenizer.encode_special_tokens = True
-        tokenizer.add_tokens(
-            [
-                AddedToken(_alias(id_), lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
-                for id_, token in self._special.items()
-            ]
-        )
+        aliases = []
+        for id_, token in self._special.items():
+            aliases.append(AddedToken(_alias(id_), lstrip=token.lstrip, rstrip=token.rstrip, normalized=False))
+        tokenizer.add_tokens(aliases)
         return tokenizer, {tokenizer.token_to_id(_alias(id_)) or id_: id_ for id_ in self._special}
 
 

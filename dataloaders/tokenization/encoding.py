@@ -1,4 +1,4 @@
-"""From examples to tokens. The tokens are those of the whole rendered conversation, never of its pieces."""
+"""Tokenizes examples. The result always equals the tokenization of the whole rendered conversation."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -18,9 +18,9 @@ from halotune.dataloaders.tokens import Encoded, Tokens, common_prefix, ids_of
 @dataclass(slots=True)
 class RenderedExample:
     replies: list[list[Rendered]]
-    spells_control_tokens: bool
-    opening: str = ""
-    """What every sequence starts with, up to where tokenising apart changes nothing. `replies` hold the rest."""
+    has_control_tokens: bool
+    prefix: str = ""
+    """The text that all sequences start with, up to a safe point to split tokenization. `replies` hold the rest."""
 
 
 class Encoder:
@@ -44,46 +44,41 @@ class Encoder:
     def render(self, example: Example) -> RenderedExample:
         hidden = None if self.template.is_plain else self._control.hide(example)
         replies = self.template.render(hidden or example, self.separate_turns)
-        if hidden or not self._divider:
+        if hidden or not self._split_token:
             return RenderedExample(replies, hidden is not None)
         first = replies[0][0]
-        opening = first.text[: max(0, first.text.rfind(self._divider, 0, first.spans[0][0]))]
-        if not all(one.text.startswith(opening + self._divider) for reply in replies for one in reply):
+        prefix = first.text[: max(0, first.text.rfind(self._split_token, 0, first.spans[0][0]))]
+        if not all(one.text.startswith(prefix + self._split_token) for reply in replies for one in reply):
             return RenderedExample(replies, False)
-        return RenderedExample(
-            [[one.without_first(len(opening)) for one in reply] for reply in replies], False, opening
-        )
+        rests = [[one.without_first(len(prefix)) for one in reply] for reply in replies]
+        return RenderedExample(rests, False, prefix)
 
     def run_tokenizer(self, batch: Sequence[RenderedExample]) -> tuple[list[Any], list[Any]]:
-        """An opening is tokenised once for all of its replies, and without offsets, which is faster."""
-        texts = [
-            one.text for item in batch if not item.spells_control_tokens for reply in item.replies for one in reply
-        ]
-        openings = self.tokenizer.encode_batch_fast([item.opening for item in batch], add_special_tokens=False)
-        return openings, self.tokenizer.encode_batch(texts, add_special_tokens=False)
+        """A prefix is tokenized once for all of its replies, and without offsets, which is faster."""
+        replies = (reply for item in batch if not item.has_control_tokens for reply in item.replies)
+        texts = [one.text for reply in replies for one in reply]
+        prefixes = self.tokenizer.encode_batch_fast([item.prefix for item in batch], add_special_tokens=False)
+        return prefixes, self.tokenizer.encode_batch(texts, add_special_tokens=False)
 
-    def marked(self, batch: Sequence[RenderedExample], encodings: tuple[list[Any], list[Any]]) -> list[Encoded]:
-        openings, remaining = encodings[0], iter(encodings[1])
-        has_leads = any(self.template.leads)
+    def apply_masks(self, batch: Sequence[RenderedExample], encodings: tuple[list[Any], list[Any]]) -> list[Encoded]:
+        """Turns the output of `run_tokenizer` into token arrays whose sign is the loss mask."""
+        prefixes, remaining = encodings[0], iter(encodings[1])
 
         def tokens(item: RenderedExample, sequence: Rendered) -> Tokens:
-            if item.spells_control_tokens:
+            if item.has_control_tokens:
                 return self._tokenize_as_text(sequence)
             encoding = next(remaining)
-            return self._marked(encoding, encoding.ids, sequence)
+            return self._masked(encoding, encoding.ids, sequence)
 
-        return [
-            _with_one_prompt(
-                ~np.array(opening.ids, np.int32),
-                [[tokens(item, one) for one in reply] for reply in item.replies],
-                has_leads,
-            )
-            for item, opening in zip(batch, openings, strict=True)
-        ]
+        def encoded(item: RenderedExample, prefix: Any) -> Encoded:
+            replies = [[tokens(item, one) for one in reply] for reply in item.replies]
+            return _split_off_prompt(~np.array(prefix.ids, np.int32), replies, any(self.template.leads))
+
+        return [encoded(*both) for both in zip(batch, prefixes, strict=True)]
 
     def encode(self, example: Example) -> Encoded:
         batch = [self.render(example)]
-        return self.marked(batch, self.run_tokenizer(batch))[0]
+        return self.apply_masks(batch, self.run_tokenizer(batch))[0]
 
     def encode_prompt(self, example: Example) -> Tokens:
         """The ids that a reply is generated from."""
@@ -106,18 +101,15 @@ class Encoder:
         return any(marker in message["content"] for message in example.prompt for marker in self._markers)
 
     def fingerprint(self) -> str:
-        return repr(
-            (self.tokenizer.to_str(), self.template.fingerprint, sorted(self.added_tokens), self.separate_turns)
-        )
+        added = sorted(self.added_tokens)
+        return repr((self.tokenizer.to_str(), self.template.fingerprint, added, self.separate_turns))
 
     @cached_property
-    def _divider(self) -> str:
-        """The template's last token before a reply, if the tokenizer cuts the text there whatever is around it."""
+    def _split_token(self) -> str:
+        """The template's last token before a reply, if the tokenizer always splits the text there."""
         added = self.tokenizer.get_added_tokens_decoder()
-        before = [added[id_] for id_ in self._added_tokens_in(self.template.around_a_reply()[0])]
-        tokens = [
-            token for token in before if token.special and not (token.lstrip or token.normalized or token.single_word)
-        ]
+        before = [added[id_] for id_ in self._added_tokens_in(self.template.text_around_reply()[0])]
+        tokens = [one for one in before if one.special and not (one.lstrip or one.normalized or one.single_word)]
         is_inside_another = tokens and sum(tokens[-1].content in token.content for token in added.values()) > 1
         return tokens[-1].content if tokens and not is_inside_another else ""
 
@@ -126,16 +118,15 @@ class Encoder:
         if self.template.is_plain:
             return set()
         tokens = {str(self.tokenizer.id_to_token(id_)) for id_ in self.template_tokens()}
-        return {token for token in tokens - {*CONTENT_MARKUP, *self.added_tokens} if token.strip()} | {
-            *self.template.markers()
-        }
+        tokens -= {*CONTENT_MARKUP, *self.added_tokens}
+        return {*filter(str.strip, tokens), *self.template.markers()}
 
     def end_of_turn_id(self) -> int | None:
         """The token at which generation should stop, if the template ends replies with one."""
-        return next(iter(self._added_tokens_in(self.template.around_a_reply()[1])), None)
+        return next(iter(self._added_tokens_in(self.template.text_around_reply()[1])), None)
 
     def template_tokens(self) -> list[int]:
-        return self._added_tokens_in("".join(self.template.around_a_reply()))
+        return self._added_tokens_in("".join(self.template.text_around_reply()))
 
     def _added_tokens_in(self, text: str) -> list[int]:
         return [id_ for id_ in self.tokenizer.encode(text, add_special_tokens=False).ids if id_ in self._added_ids]
@@ -145,9 +136,9 @@ class Encoder:
             return len(self._control.reveal(sequence.text[:position]))
 
         revealed = Rendered(self._control.reveal(sequence.text), [(moved(a), moved(b)) for a, b in sequence.spans])
-        return self._marked(*self._control.encode(revealed.text), revealed)
+        return self._masked(*self._control.encode(revealed.text), revealed)
 
-    def _marked(self, encoding: Any, ids: list[int], sequence: Rendered) -> Tokens:
+    def _masked(self, encoding: Any, ids: list[int], sequence: Rendered) -> Tokens:
         def token_from(position: int) -> int:
             """The first token that holds text from here on. One that straddles the boundary goes to the reply."""
             for character in range(position, len(sequence.text)):
@@ -164,16 +155,16 @@ class Encoder:
         return tokens
 
 
-def _with_one_prompt(opening: Tokens, replies: list[list[Tokens]], has_leads: bool) -> Encoded:
+def _split_off_prompt(prefix: Tokens, replies: list[list[Tokens]], has_leads: bool) -> Encoded:
     first, *others = (sequence for reply in replies for sequence in reply)
     length = int((first >= 0).argmax())
     for sequence in others:
         length = common_prefix(first[:length], sequence)
     branches = [[sequence[length:] for sequence in reply] for reply in replies]
     if len(replies) > 1 and not has_leads:
-        # A token that straddles the boundary in one reply moves it for both, or they would be scored on unlike text.
+        # A token that straddles the boundary in one reply moves it for both, or they would be scored on different text.
         for reply in branches:
             if len(reply[0]) and reply[0][0] < 0:
                 start = int(np.argmax(reply[0] >= 0))
                 reply[0][:start] = ids_of(reply[0][:start])
-    return Encoded(np.concatenate([opening, first[:length]]), branches)
+    return Encoded(np.concatenate([prefix, first[:length]]), branches)

@@ -13,7 +13,7 @@ import jinja2
 from halotune.core import compat
 from halotune.core.errors import UsageError, first_line
 from halotune.dataloaders.example import BadRow, Example, Turns, is_scored, turn
-from halotune.dataloaders.tokenization.fallbacks import Omissions, is_plain_chat
+from halotune.dataloaders.tokenization.fallbacks import Fallbacks, is_plain_chat
 
 _BOS = "{% if not messages[0]['content'].startswith(bos_token) %}{{ bos_token }}{% endif %}"
 _HALOS = (
@@ -48,39 +48,23 @@ class Template:
     def __init__(
         self, tokenizer: Any, choice: str, arguments: dict[str, Any], today: date, leads: tuple[str, ...] = ()
     ) -> None:
-        """`leads` are what stands between the prompt and an undesirable or a desirable reply."""
+        """`leads` are the control tokens put before an undesirable and a desirable reply, as in conditional SFT."""
         self.is_plain = choice == "plain"
         self._body, _, saved_lead = _choose_source(tokenizer, choice).partition(_LEAD_START)
         self.leads = leads or (json.loads(saved_lead.removesuffix(_LEAD_END) or '""'),) * 2
         self.source = self._body
         if self.leads[True]:  # Jinja drops a template's last newline, so it must not come before this.
-            self.source = (
-                self._body.removesuffix("\n")
-                + _LEAD_START
-                + json.dumps(self.leads[True], ensure_ascii=False)
-                + _LEAD_END
-            )
+            lead = json.dumps(self.leads[True], ensure_ascii=False)
+            self.source = self._body.removesuffix("\n") + _LEAD_START + lead + _LEAD_END
         try:
             self._compiled = compat.compile_chat_template(self._body)
         except jinja2.TemplateSyntaxError as error:
             raise UsageError(f"template={choice}, line {error.lineno}: {error.message}") from None
-        # Some templates print the date. A run keeps its first day's, so that a resume sees the same tokens.
-        self._variables = {
-            **self._compiled.globals,
-            **tokenizer.special_tokens_map,
-            "strftime_now": today.strftime,
-            **arguments,
-        }
-        self.fingerprint = repr(
-            (
-                choice == "plain",
-                self.source,
-                self.leads,
-                tokenizer.special_tokens_map,
-                arguments,
-                "strftime_now" in self.source and today,
-            )
-        )
+        # Some templates print the date. A run keeps its start date, so that a resume sees the same tokens.
+        special = tokenizer.special_tokens_map
+        self._variables = {**self._compiled.globals, **special, "strftime_now": today.strftime, **arguments}
+        printed_date = "strftime_now" in self.source and today
+        self.fingerprint = repr((self.is_plain, self.source, self.leads, special, arguments, printed_date))
 
     def render(self, example: Example, separate_turns: bool = False) -> list[list[Rendered]]:
         """For each reply, the sequences that score its assistant turns.
@@ -110,34 +94,33 @@ class Template:
     def generation_prompt(self, example: Example) -> str:
         return self._with_prompt(example)[1] + self.leads[True]
 
-    def around_a_reply(self) -> tuple[str, str]:
+    def text_around_reply(self) -> tuple[str, str]:
         """What the template writes before and after the reply's own text, in a conversation of one exchange."""
-        mark = "a-reply-of-no-meaning"
+        sentinel = "a-reply-of-no-meaning"
         try:
-            before, _, after = self._text((turn("user", "Hello"), turn("assistant", mark)), None, False).rpartition(
-                mark
-            )
+            text = self._text((turn("user", "Hello"), turn("assistant", sentinel)), None, False)
         except BadRow as problem:
-            raise UsageError(problem.at("A trial of the template on one question and its reply")) from None
+            raise UsageError(problem.at("Testing the template on one question and its reply")) from None
+        before, _, after = text.rpartition(sentinel)
         return before, after
 
     def markers(self) -> list[str]:
-        """Text that shows a prompt to have been through HALOs' template, which has no tokens of its own."""
+        """Strings that reveal a prompt already rendered with HALOs' template, which has no special tokens."""
         return ["<|user|>", "<|assistant|>"] if self._body.endswith(_HALOS) else []
 
     def _with_prompt(self, example: Example) -> tuple[Example, str]:
-        example = example if is_plain_chat(example) else self._omissions.spelled_out(example)
+        example = example if is_plain_chat(example) else self._fallbacks.apply(example)
         prompt = self._text(example.prompt, example.tools, True)
         self._check_system_is_shown(example, prompt)
         return example, prompt
 
     @cached_property
     def _end_of_turn(self) -> str:
-        return self.around_a_reply()[1]
+        return self.text_around_reply()[1]
 
     @cached_property
-    def _omissions(self) -> Omissions:
-        return Omissions.of(lambda turns, tools: self._text(turns, tools, False))
+    def _fallbacks(self) -> Fallbacks:
+        return Fallbacks.of(lambda turns, tools: self._text(turns, tools, False))
 
     def _continued(self, prompt: str, turns: Turns, tools: Any) -> str:
         """The prompt that generation would give, followed by what the template writes for the last turn."""
@@ -169,13 +152,12 @@ class Template:
         try:
             # `render` would merge Jinja's globals in again on each call, which takes a third of its time.
             given = {"messages": list(turns), "tools": tools, "add_generation_prompt": add_generation_prompt}
-            return "".join(
-                self._compiled.root_render_func(self._compiled.new_context(self._variables | given, shared=True))
-            )
+            context = self._compiled.new_context(self._variables | given, shared=True)
+            return "".join(self._compiled.root_render_func(context))
         except (jinja2.TemplateError, TypeError) as error:
-            joined = _joined_neighbours(turns[:-1]) + turns[-1:] if not add_generation_prompt else None
-            joined = joined or _joined_neighbours(turns)
-            if len(joined) < len(turns):  # Some templates insist that speakers alternate; people do not.
+            joined = _merge_same_role(turns[:-1]) + turns[-1:] if not add_generation_prompt else None
+            joined = joined or _merge_same_role(turns)
+            if len(joined) < len(turns):  # Some templates require roles to alternate.
                 return self._text(joined, tools, add_generation_prompt)
             raise BadRow(
                 f"the template refuses this conversation ({first_line(error)}). "
@@ -183,7 +165,7 @@ class Template:
             ) from None
 
 
-def _joined_neighbours(turns: Turns) -> Turns:
+def _merge_same_role(turns: Turns) -> Turns:
     joined: list[dict[str, Any]] = []
     for role, run in groupby(turns, key=lambda message: message["role"]):
         messages = list(run)

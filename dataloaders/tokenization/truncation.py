@@ -1,4 +1,4 @@
-"""Cuts an example that is too long, losing first what matters least."""
+"""Truncates an example that is too long, removing the least important parts first."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -19,16 +19,16 @@ class Limits:
 
 
 @dataclass(slots=True)
-class Fitted:
+class Truncated:
     encoded: Encoded
     prompt_was_cut: bool
     turns_cut: list[int]
     """For each reply, how many of its assistant turns were shortened or lost."""
 
 
-def fit(example: Example, encoded: Encoded, encode: Encode, limits: Limits) -> Fitted:
+def truncate(example: Example, encoded: Encoded, encode: Encode, limits: Limits) -> Truncated:
     if len(encoded) <= limits.max_length:
-        return Fitted(encoded, False, [0] * len(example.replies))
+        return Truncated(encoded, False, [0] * len(example.replies))
 
     turns_lost = 0
     if example.kind is Kind.DEMONSTRATION:
@@ -47,19 +47,19 @@ def fit(example: Example, encoded: Encoded, encode: Encode, limits: Limits) -> F
     reply_room = limits.max_length - len(prompt)
     turns_cut = [turns_lost + any(len(branch) > reply_room for branch in reply) for reply in encoded.replies]
     replies = [[branch[:reply_room] for branch in reply] for reply in encoded.replies]
-    return Fitted(Encoded(prompt, replies), prompt_was_cut, turns_cut)
+    return Truncated(Encoded(prompt, replies), prompt_was_cut, turns_cut)
 
 
 def fit_prompt(
     example: Example, encode: Callable[[Example], Tokens], limits: Limits, n_new: int
 ) -> tuple[Tokens, bool]:
-    """Cuts a bare prompt as training would for a reply of `n_new` tokens. Also returns whether it was cut."""
+    """Truncates a prompt as training would for a reply of `n_new` tokens. Also returns whether it was truncated."""
 
     def with_reply(shorter: Example) -> Encoded:
         return Encoded(encode(shorter), [[np.zeros(min(n_new, limits.max_length), np.int32)]])
 
-    fitted = fit(example, with_reply(example), with_reply, limits)
-    return fitted.encoded.prompt, fitted.prompt_was_cut
+    truncated = truncate(example, with_reply(example), with_reply, limits)
+    return truncated.encoded.prompt, truncated.prompt_was_cut
 
 
 def _without_last_turns(example: Example, encode: Encode, max_length: int) -> tuple[Example, int]:
