@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from halotune.core.errors import UsageError
 from tests.dataloaders.test_conversations import example
 from tests.dataloaders.test_formats import BINARY, PAIRS, bot, user
 from tests.support import tiny
@@ -16,7 +17,7 @@ def rated(column, *values):
     return [{"prompt": "Q", "completion": f"{i}", column: value} for i, value in enumerate(values)]
 
 
-def verdicts(found):
+def labelled_replies(found):
     return [(row.reply.removesuffix("<|im_end|>\n"), row.desirable) for row in found.rows]
 
 
@@ -74,11 +75,20 @@ def test_other_names_for_columns(row, same):
         ("vote", 1, -1),
     ],
 )
-def test_a_column_of_labels_is_used(read, column, good, bad):
-    rows = rated(column, good, bad, None)
+def test_a_label_column_is_detected(parse, column, good, bad):
+    found = parse(rated(column, good, bad, None))
+    assert found == parse(rated("label", True, False, None))
+    assert [found[0][2], found[1][2], found[2]] == [True, False, "unrated"]
+
+
+def test_sft_and_kto_use_a_detected_label_column(read):
+    rows = rated("rating", "thumbs_up", "thumbs_down", None)
     found = read("sft", rows)
-    assert verdicts(found) == [("0", True)] and found.report["train"]["dropped"] == {"undesirable": 1, "unrated": 1}
-    assert verdicts(read("kto", rows)) == [("0", True), ("1", False)]
+    assert labelled_replies(found) == [("0", True)] and found.report["train"]["dropped"] == {
+        "undesirable": 1,
+        "unrated": 1,
+    }
+    assert labelled_replies(read("kto", rows)) == [("0", True), ("1", False)]
 
 
 @pytest.mark.parametrize(
@@ -95,13 +105,14 @@ def test_a_column_of_labels_is_used(read, column, good, bad):
         ("rating", ["thumbs_up"] * 4 + ["thumbs_down"]),
     ],
 )
-def test_a_column_that_may_hold_bad_ratings_is_named(read, refused, monkeypatch, column, values):
-    monkeypatch.setattr("halotune.dataloaders.readers.locations.FIRST_ROWS", 4, raising=False)
+def test_a_column_that_may_hold_bad_ratings_is_refused(parse, refused, monkeypatch, column, values):
+    monkeypatch.setattr("halotune.dataloaders.readers.locations.FIRST_ROWS", 4)
     rows = rated(column, *values)
-    for loss in ("sft", "kto"):
-        message = refused(loss, rows)
+    with pytest.raises(UsageError) as error:
+        parse(rows)
+    for message in (str(error.value), refused("kto", rows)):
         assert f"columns.label={column}" in message and "loss=sft" not in message
-    assert len(read("sft", rows, {"columns.label": "none"}).rows) == len(values)
+    assert len(parse(rows, columns={"label": "none"})) == len(values)
 
 
 @pytest.mark.parametrize(
@@ -125,10 +136,9 @@ def test_a_column_that_may_hold_bad_ratings_is_named(read, refused, monkeypatch,
         ("word", ["bad", *"abcdefghijklm"]),
     ],
 )
-def test_other_columns_leave_the_data_as_it_is(read, column, values):
+def test_other_columns_leave_the_data_as_it_is(parse, column, values):
     rows = rated(column, *values)
-    bare = [{"prompt": row["prompt"], "completion": row["completion"]} for row in rows]
-    assert read("sft", rows).job.data.corpus.digest == read("sft", bare).job.data.corpus.digest
+    assert parse(rows) == parse([{"prompt": row["prompt"], "completion": row["completion"]} for row in rows])
 
 
 def advised(message):
@@ -140,22 +150,22 @@ def advised(message):
 @pytest.mark.parametrize(
     ("column", "good", "bad"), [("thumbs_down", False, True), ("isDisliked", 0, 1), ("not_helpful", "no", "yes")]
 )
-def test_the_advice_for_a_complaint_keeps_the_good_replies(read, refused, column, good, bad):
+def test_the_advice_for_a_negative_column_name_keeps_the_good_replies(read, refused, column, good, bad):
     rows = rated(column, good, bad)
     settings = advised(refused("sft", rows))
-    assert verdicts(read("sft", rows, settings)) == [("0", True)]
+    assert labelled_replies(read("sft", rows, settings)) == [("0", True)]
     assert advised(refused("kto", [{"prompt": "Q", "completion": "A"}, *rows])) == settings
     named = {"columns.label": column}
     assert named | advised(refused("sft", rows, named)) == settings
 
 
-def test_a_longer_name_is_a_complaint_only_if_it_is_not_negated(read, refused):
+def test_a_longer_name_is_negative_only_if_it_is_not_negated(read, refused):
     message = refused("sft", rated("clicked_thumbs_down", True), {"columns.label": "clicked_thumbs_down"})
     assert "labels.desirable=[false] labels.undesirable=[true]" in message
-    assert verdicts(read("sft", rated("not_bad", True, False), {"columns.label": "not_bad"})) == [("0", True)]
+    assert labelled_replies(read("sft", rated("not_bad", True, False), {"columns.label": "not_bad"})) == [("0", True)]
 
 
-def test_a_complaints_mapping_leaves_another_datasets_labels_alone(read, tmp_path):
+def test_an_inverted_mapping_leaves_another_datasets_labels_alone(read, tmp_path):
     paths = [tiny.write_jsonl(tmp_path / f"{name}.jsonl", rated(name, True, False)) for name in ("disliked", "label")]
     settings = {"columns.label": "disliked", "labels.desirable": [False], "labels.undesirable": [True]}
     assert [row.desirable for row in read("kto", [], settings | {"datasets": paths}).rows] == [False, True, True, False]
@@ -179,7 +189,7 @@ def test_a_rating_inside_a_cell_is_named_and_can_be_used(read, refused, column):
     for loss in ("sft", "kto"):
         message = refused(loss, INSIDE[column])
         assert advised(message) == {"columns.label": column} and "loss=sft" not in message
-    assert verdicts(read("sft", INSIDE[column], {"columns.label": column})) == [("0", True)]
+    assert labelled_replies(read("sft", INSIDE[column], {"columns.label": column})) == [("0", True)]
 
 
 def test_a_rating_that_judges_no_scored_reply_is_left_alone(read):
@@ -188,9 +198,9 @@ def test_a_rating_that_judges_no_scored_reply_is_left_alone(read):
     assert len(read("sft", rows).rows) == 2
 
 
-def test_whether_replies_repeat_the_question_is_decided_for_the_file(read):
+def test_whether_replies_repeat_the_question_is_decided_for_the_file(parse):
     def pairs(column, *rows):
-        return read("dpo", [dict(zip((column, "chosen", "rejected"), row, strict=True)) for row in rows]).rows
+        return parse([dict(zip((column, "chosen", "rejected"), row, strict=True)) for row in rows])
 
     by_chance = [("Hi", "Hi there! How can I help?", "Hi there! Go away."), ("Hello", "Hello! Yes?", "What?")]
     for rows in (by_chance, by_chance[:1], by_chance[1:]):
@@ -202,7 +212,7 @@ def test_whether_replies_repeat_the_question_is_decided_for_the_file(read):
 
 
 def test_a_column_that_first_appears_late(read, monkeypatch, tmp_path):
-    monkeypatch.setattr("halotune.dataloaders.readers.locations.FIRST_ROWS", 2, raising=False)
+    monkeypatch.setattr("halotune.dataloaders.readers.locations.FIRST_ROWS", 2)
     path = tiny.write_jsonl(tmp_path / "a.jsonl", [*PAIRS[:2], PAIRS[2] | {"note": "Be brief."}])
     for _ in ("read", "cached"):
         assert read("dpo", path).job.data.unused_columns == ["note"]
@@ -224,7 +234,7 @@ def test_unrated_rows_are_dropped_and_counted(read, tmp_path):
     ]
     for rows in cases:
         found = read("kto", rows, {"labels.threshold": 4})
-        assert verdicts(found) == [("0", True)] and found.report["train"]["dropped"] == {"unrated": 2}
+        assert labelled_replies(found) == [("0", True)] and found.report["train"]["dropped"] == {"unrated": 2}
     assert read("dpo", a_against_b(1, None)).report["train"]["dropped"] == {"unrated": 1}
 
 
@@ -255,12 +265,12 @@ def test_settings_for_ratings_leave_other_datasets_labels_alone(read, tmp_path, 
         "all A": a_against_b(1),
     }
     paths = [tiny.write_jsonl(tmp_path / f"{name.replace(' ', '_')}.jsonl", rows) for name, rows in files.items()]
-    found = verdicts(read("kto", [], {"datasets": paths} | settings))
+    found = labelled_replies(read("kto", [], {"datasets": paths} | settings))
     assert [good for _, good in found[:6]] == [False, True, False, False, True, False]
     assert [reply for reply, good in found[6:] if good] == [*"ABABA"]
     output = capsys.readouterr().out
     assert "binary.jsonl: labels.* does not fit 'label'" in output and "stars.jsonl" not in output
-    assert verdicts(read("dpo", a_against_b(1), settings))[0] == ("A", True)
+    assert labelled_replies(read("dpo", a_against_b(1), settings))[0] == ("A", True)
 
 
 def test_a_pairs_own_scale_is_mapped_and_another_datasets_is_not(read, refused):
@@ -269,11 +279,14 @@ def test_a_pairs_own_scale_is_mapped_and_another_datasets_is_not(read, refused):
         ((1, 2), {"labels.desirable": [1], "labels.undesirable": [2]}),
         ((7, 1), {"labels.threshold": 4}),
     ]:
-        assert [reply for reply, good in verdicts(read("dpo", a_against_b(*labels), settings)) if good] == ["A", "B"]
+        assert [reply for reply, good in labelled_replies(read("dpo", a_against_b(*labels), settings)) if good] == [
+            "A",
+            "B",
+        ]
     assert "2 is not a label" in refused("dpo", a_against_b(1, 2), {"labels.threshold": 4})
 
 
-def test_unused_values_that_only_pythons_json_takes(read, tmp_path):
+def test_huge_integers_and_nan_in_unused_columns(read, tmp_path):
     rows = [row | {"id": 2**64 - 1, "cost": float("nan")} for row in BINARY]
     (tmp_path / "a.json").write_text(json.dumps(rows))
     assert read("kto", tmp_path / "a.json").rows == read("kto", BINARY).rows

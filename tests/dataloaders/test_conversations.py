@@ -38,7 +38,7 @@ def test_a_marked_turn_is_not_scored(mark):
     assert said(example({"messages": chat(mark)})) == ["One", "Three"]
 
 
-def test_a_marked_turn_stays_in_the_models_view(read):
+def test_a_marked_turn_stays_in_the_context(read):
     (row,) = read("sft", [{"messages": chat({"loss": False})}]).rows
     assert row.reply == "One<|im_end|>\nThree<|im_end|>\n" and "No idea." in row.prompt
     rows = [{"prompt": "A", "completion": [bot("One") | {"train": flag}]} for flag in (True, False)]
@@ -165,7 +165,7 @@ def test_other_formats_give_what_openais_does(row, same):
     assert canonical_texts(example(row)) == canonical_texts(example(same))
 
 
-def test_a_hosted_services_file_scores_calls_and_not_their_results(read, tmp_path):
+def test_a_bedrock_file_scores_calls_and_not_their_results(read, tmp_path):
     import datasets
 
     (row,) = read("sft", [BEDROCK]).rows
@@ -212,12 +212,11 @@ OPENAI_PAIR = {"input": {"messages": ASKED}, "preferred_output": [bot("4")], "no
 
 
 @pytest.mark.parametrize("row", [PAIR, WHOLE, WHOLE | {"prompt": "2 + 2?\nSay."}, SHAREGPT, OPENAI_PAIR, openai()])
-def test_messages_that_datasets_printed_into_a_csv(read, tmp_path, row):
+def test_messages_that_datasets_serialized_into_a_csv(parse, tmp_path, row):
     import datasets
 
     datasets.Dataset.from_list([row]).to_csv(tmp_path / "a.csv")
-    loss = "sft" if "messages" in row else "dpo"
-    assert read(loss, tmp_path / "a.csv").rows == read(loss, [row]).rows
+    assert parse(tmp_path / "a.csv") == parse([row])
 
 
 @pytest.mark.parametrize("printer", [json.dumps, repr, lambda turns: str(np.array(turns))])
@@ -226,7 +225,7 @@ def test_messages_in_a_string_of_any_file(printer):
 
 
 @pytest.mark.parametrize("printed", [repr(ASKED)[:-12], str(np.array(ASKED * 600))], ids=["cut off", "abridged"])
-def test_printed_messages_that_are_not_whole_are_refused(printed):
+def test_incomplete_serialized_messages_are_refused(printed):
     with pytest.raises(BadRow, match="cut off or malformed"):
         example(PAIR | {"prompt": printed})
 

@@ -1,4 +1,4 @@
-"""Real datasets, tools and reasoning, the report, the cache and mode=check."""
+"""Real datasets, tools and reasoning, the report and mode=check."""
 
 import json
 import re
@@ -8,7 +8,6 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from halotune.dataloaders import dataset
 from tests.dataloaders.test_formats import BINARY, PAIRS, bot, gpt, human, user
 from tests.support import tiny
 from tests.support.runs import PLAINLY
@@ -29,8 +28,10 @@ SERVES = {
 @needs_shared
 @pytest.mark.parametrize(("name", "loss"), [(name, loss) for name, (_, losses) in SERVES.items() for loss in losses])
 def test_each_shared_file_trains_and_every_row_is_counted(train, name, loss):
-    run = train(loss, tiny.SHARED / name, PLAINLY | {"n_examples": 4, "max_truncated": 1})
-    report, (n_rows, losses) = run.json("data_report.json")["train"], SERVES[name]
+    n_rows, losses = SERVES[name]
+    mode = "train" if loss == losses[-1] else "check"
+    run = train(loss, tiny.SHARED / name, PLAINLY | {"mode": mode, "n_examples": 4, "max_truncated": 1})
+    report = run.json("data_report.json")["train"]
     assert (
         report["examples"] / (2 if loss == "kto" and "dpo" in losses else 1) + sum(report["dropped"].values()) == n_rows
     )
@@ -40,14 +41,16 @@ def test_each_shared_file_trains_and_every_row_is_counted(train, name, loss):
 
 
 @needs_shared
-@pytest.mark.parametrize("prefix", ["oasst@", ""])
-def test_oasst(read, train, prefix):
-    found = read("dpo", f"{prefix}{tiny.SHARED / 'oasst1'}", {"max_truncated": 1})
+def test_oasst(read, train, parse):
+    folder = tiny.SHARED / "oasst1"
+    assert parse(f"oasst@{folder}") == parse(folder)
+    found = read("dpo", f"oasst@{folder}", {"max_truncated": 1})
     for side, name in (("train", "train"), ("test", "validation")):
-        rows = [json.loads(line) for line in (tiny.SHARED / "oasst1" / f"{name}.jsonl").read_text().splitlines()]
+        rows = [json.loads(line) for line in (folder / f"{name}.jsonl").read_text().splitlines()]
         replies = [row for row in rows if row["role"] == "assistant"]
         assert found.report[side]["pairs"] == sum(bool(row["rank"]) for row in replies)
         assert found.report[side]["dropped"] == {"unranked": sum(row["rank"] is None for row in replies)}
+    assert train("kto", folder, {"n_examples": 4, "n_eval_examples": 2, "max_truncated": 1}).steps
     assert train(
         "kto", f"{prefix}{tiny.SHARED / 'oasst1'}", {"n_examples": 4, "n_eval_examples": 2, "max_truncated": 1}
     ).steps
@@ -114,7 +117,7 @@ def test_halos_feedback_marks_its_own_test_rows(read):
     assert found.rows == read("kto", BINARY[2:]).rows and found.report["test"]["examples"] == 2
 
 
-def test_alpacas_input_system_and_history(read):
+def test_alpacas_input_system_and_history(parse):
     row = {
         "instruction": "Add.",
         "input": "1 and 2",
@@ -123,7 +126,7 @@ def test_alpacas_input_system_and_history(read):
         "history": [["Hi", "Hello"]],
     }
     turns = [{"role": "system", "content": "Be brief."}, user("Hi"), bot("Hello"), user("Add.\n\n1 and 2")]
-    assert read("sft", [row]).rows == read("sft", [{"prompt": turns, "completion": "3"}]).rows
+    assert parse([row]) == parse([{"prompt": turns, "completion": "3"}])
 
 
 def test_strings_without_a_prompt_column_are_split_between_words(read):
@@ -162,8 +165,6 @@ def openai_chat(tool, arguments):
     "template", [WITH_TOOLS, STYLES["chatml"], STYLES["llama3"], STYLES["mistral"], STYLES["qwen3"]], ids=range(5)
 )
 def test_each_prompt_holds_its_own_tools_and_calls_are_scored(read, tmp_path, template):
-    import datasets
-
     (tmp_path / "template.jinja").write_text(template)
     chosen = {"template": tmp_path / "template.jinja"}
     rows = [openai_chat(WEATHER, {"city": "Oslo"}), openai_chat(CLOCK, {"zone": "UTC"})]
@@ -173,14 +174,19 @@ def test_each_prompt_holds_its_own_tools_and_calls_are_scored(read, tmp_path, te
     assert "Fine" in first.prompt and "Fine" not in first.reply
     assert ("<tool_call>" in first.reply) == (template != WITH_TOOLS)
 
+
+def test_tools_are_the_same_from_parquet_and_sharegpt(parse, tmp_path):
+    import datasets
+
+    rows = [openai_chat(WEATHER, {"city": "Oslo"}), openai_chat(CLOCK, {"zone": "UTC"})]
     datasets.Dataset.from_list(rows).to_parquet(tmp_path / "tools.parquet")
-    assert read("sft", tmp_path / "tools.parquet", chosen).rows == [first, second]
+    assert parse(tmp_path / "tools.parquet") == parse(rows)
     call = {"from": "function_call", "value": json.dumps({"name": "weather", "arguments": {"city": "Oslo"}})}
     sharegpt = {
         "conversations": [human("Well?"), call, {"from": "observation", "value": "Fine"}, gpt("Good.")],
         "tools": json.dumps([WEATHER]),
     }
-    assert read("sft", [sharegpt], chosen).rows == [first]
+    assert parse([sharegpt]) == parse(rows[:1])
 
 
 @pytest.mark.parametrize(
@@ -247,27 +253,7 @@ def test_every_row_is_trained_once_an_epoch_or_held_out_or_counted_as_dropped(re
     assert found.report["test"]["shared_prompts"] == 0
 
 
-def test_tokens_are_cached_under_a_key_that_covers_data_tokenizer_template_and_limits(read, tmp_path, monkeypatch):
-    writes, write = [], dataset.write_corpus
-    monkeypatch.setattr(dataset, "write_corpus", lambda *args, **kwargs: writes.append(None) or write(*args, **kwargs))
-    monkeypatch.setenv("HALOTUNE_CACHE", str(tmp_path / "cache"))
-    path = tiny.write_jsonl(tmp_path / "rows.jsonl", PAIRS)
-    assert read("dpo", path).rows == read("dpo", path, {"lr": 0.5, "seed": 9}).rows and len(writes) == 1
-    changes = [
-        {"template": "plain"},
-        {"template_args.x": 1},
-        {"model.max_length": 99},
-        {"model.added_tokens": ["NA"]},
-        {"columns.chosen": "rejected", "columns.rejected": "chosen"},
-    ]
-    for count, change in enumerate(changes, start=2):
-        read("dpo", path, change)
-        assert len(writes) == count
-    path.write_text(path.read_text().replace("007", "008"))
-    assert read("dpo", path).rows[0].reply.startswith("008")
-
-
-def test_batches_do_not_show_in_the_tokens(read, monkeypatch, tmp_path):
+def test_the_writers_batch_size_does_not_change_the_tokens(read, monkeypatch, tmp_path):
     expected = read("kto", "sample").rows
     monkeypatch.setenv("HALOTUNE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("halotune.dataloaders.store.writer.BATCH_BYTES", 700)

@@ -15,6 +15,7 @@ import pytest
 from halotune.dataloaders.example import MAX_ROW_BYTES
 from halotune.dataloaders.formats.parser import Shapes
 from halotune.dataloaders.readers.files import read_file
+from halotune.settings import LabelSettings
 from tests.support import tiny
 
 PAIRS = [
@@ -102,7 +103,7 @@ BINARY_SHAPES = {
 }
 
 
-def test_the_plain_shapes_give_what_was_typed(read):
+def test_pairs_and_labelled_rows_are_tokenized_as_written(read):
     for rows in (PAIRS, BINARY):
         found = read("kto", rows)
         assert [(row.prompt, row.reply, row.desirable) for row in found.rows] == [
@@ -120,10 +121,8 @@ def test_the_plain_shapes_give_what_was_typed(read):
     [*((PAIRS, shape) for shape in PAIR_SHAPES.values()), *((BINARY, shape) for shape in BINARY_SHAPES.values())],
     ids=[*PAIR_SHAPES, *BINARY_SHAPES],
 )
-def test_every_shape(read, rows, shape):
-    assert (
-        read("kto", [shape(*row.values()) for row in rows], {"labels.threshold": 0.5}).rows == read("kto", BINARY).rows
-    )
+def test_every_row_format(parse, rows, shape):
+    assert parse([shape(*row.values()) for row in rows], labels=LabelSettings(threshold=0.5)) == parse(BINARY)
 
 
 def delimited(rows, delimiter=",", ending="\n"):
@@ -165,10 +164,10 @@ FILES = {
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_every_text_format(read, tmp_path, name):
+def test_every_text_format(parse, tmp_path, name):
     content = FILES[name].encode()
     (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
-    assert read("kto", tmp_path / name).rows == read("kto", BINARY).rows
+    assert parse(tmp_path / name) == parse(BINARY)
 
 
 def test_spaces_after_commas_beside_quoted_cells(read, tmp_path):
@@ -189,17 +188,17 @@ def workbook(path, rows, change=lambda sheet: None):
     return path
 
 
-def test_xlsx_with_cells_that_became_numbers(read, tmp_path):
+def test_xlsx_with_cells_that_became_numbers(parse, tmp_path):
     def as_numbers(sheet):
         sheet["B2"], sheet["B2"].number_format, sheet["B4"], sheet["B4"].number_format = 7, "000", 1.5, "0.00"
         sheet["D1"], sheet["D2"] = "When", datetime.date(2020, 1, 2)
 
     for path in (workbook(tmp_path / "a.xlsx", UNTIDY), workbook(tmp_path / "b.xlsx", TABLE, as_numbers)):
-        assert read("kto", path).rows == read("kto", BINARY).rows
+        assert parse(path) == parse(BINARY)
 
 
 @pytest.mark.parametrize("kind", ["parquet", "saved", "saved with splits", "files in a folder"])
-def test_arrow_formats_and_folders_with_class_labels_read_by_name(read, tmp_path, kind):
+def test_arrow_formats_and_folders_with_class_labels_read_by_name(read, parse, tmp_path, kind):
     import datasets
 
     # Code 0 means good here, so codes taken for their meaning would flip every label.
@@ -213,13 +212,14 @@ def test_arrow_formats_and_folders_with_class_labels_read_by_name(read, tmp_path
     else:
         (data if kind == "saved" else datasets.DatasetDict(train=data, validation=data.select([0]))).save_to_disk(path)
     found = read("kto", path)
-    assert found.rows == read("kto", BINARY).rows
+    assert [row.desirable for row in found.rows] == [row["label"] for row in BINARY]
+    assert parse(path)[: len(BINARY)] == parse(BINARY)
     assert (
         found.report["test"]["examples"] == found.report["test"]["shared_prompts"] == (kind not in ("parquet", "saved"))
     )
 
 
-def test_a_hub_id_whose_files_are_csv_keeps_its_text(read, tmp_path, monkeypatch):
+def test_a_hub_id_whose_files_are_csv_keeps_its_text(parse, tmp_path, monkeypatch):
     """The folder stands in for the repository, and `datasets` does the rest as it would."""
     import datasets
 
@@ -231,7 +231,7 @@ def test_a_hub_id_whose_files_are_csv_keeps_its_text(read, tmp_path, monkeypatch
         "load_dataset",
         lambda name, *args, **kwargs: load({"me/mine": str(tmp_path / "repo")}[name], *args, **kwargs),
     )
-    assert read("kto", "me/mine").rows == read("kto", BINARY[:4]).rows
+    assert parse("me/mine") == parse(BINARY[:4])
 
 
 def test_other_columns_and_label_values_are_mapped_by_settings(read):
@@ -292,7 +292,7 @@ def nested(depth):
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "Cannot read"),
         ("a.parquet", "not parquet", "Cannot read"),
         ("a.xlsx", "not a workbook", "not an Excel workbook"),
-        ("a.txt", "text", "format is not known"),
+        ("a.txt", "text", "unknown file extension"),
         ("a.jsonl", json.dumps(BINARY[0] | {"completion": "x" * MAX_ROW_BYTES}), "row 1: it holds 4,000,0"),
         (
             "a.jsonl",
@@ -311,12 +311,12 @@ def nested(depth):
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_what_is_wrong_or_ambiguous_is_named(refused, tmp_path, name, content, expected):
+def test_a_malformed_or_ambiguous_file_is_refused(refused, tmp_path, name, content, expected):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     assert expected in refused("kto", tmp_path / name)
 
 
-def test_a_reply_that_a_spreadsheet_turned_into_a_date_is_named(refused, tmp_path):
+def test_a_reply_that_a_spreadsheet_turned_into_a_date_is_refused(refused, tmp_path):
     path = workbook(tmp_path / "a.xlsx", [TABLE[0], ["Half?", datetime.date(2020, 1, 2), True]])
     assert "row 2, column 'completion': the spreadsheet holds 2020-01-02" in refused("kto", path)
 
@@ -324,7 +324,7 @@ def test_a_reply_that_a_spreadsheet_turned_into_a_date_is_named(refused, tmp_pat
 @pytest.mark.parametrize("size", [1, 7])
 @pytest.mark.parametrize("name", ["a.json", "lines.json"])
 def test_json_rows_that_straddle_two_reads(tmp_path, monkeypatch, name, size):
-    monkeypatch.setattr("halotune.dataloaders.readers.files.CHARACTERS_A_READ", size)
+    monkeypatch.setattr("halotune.dataloaders.readers.files.READ_SIZE", size)
     (tmp_path / name).write_text(FILES[name])
     assert list(read_file(tmp_path / name, Shapes().is_header)) == list(enumerate(BINARY, start=1))
 
@@ -346,10 +346,10 @@ def test_a_formula_is_its_result_or_else_text(read, tmp_path, saved, awaits_calc
     assert [row.reply for row in read("sft", tmp_path / "a.xlsx").rows] == ["Hello<|im_end|>\n", f"{reply}<|im_end|>\n"]
 
 
-def test_a_file_whose_name_looks_like_a_copy_of_a_built_in_dataset(read, tmp_path, monkeypatch):
+def test_a_file_whose_name_looks_like_a_copy_of_a_built_in_dataset(parse, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny.write_jsonl(tmp_path / "hh@2.jsonl", BINARY)
-    assert read("kto", "hh@2.jsonl").rows == read("kto", BINARY).rows
+    assert parse("hh@2.jsonl") == parse(BINARY)
 
 
 def test_a_mapped_column_must_exist(refused):

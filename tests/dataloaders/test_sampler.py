@@ -25,7 +25,7 @@ def table(prompts, labels=True):
     return rows
 
 
-def plan(rows, batch_size, n_examples=None, seed=1, shuffle=True):
+def sampler(rows, batch_size, n_examples=None, seed=1, shuffle=True):
     examples = np.arange(len(rows))[:, None]
     options = {"batch_size": batch_size, "seed": seed, "shuffle": shuffle, "with_partners": True}
     return BatchSampler(rows, examples, n_examples=n_examples or len(rows), **options)
@@ -38,7 +38,7 @@ def order(steps):
 @given(st.lists(st.tuples(st.integers(0, 6), st.booleans()), min_size=1, max_size=40), st.integers(1, 9), st.booleans())
 def test_each_epoch_trains_every_row_once_and_no_partner_shares_its_prompt(rows, batch_size, shuffle):
     rows = table(*zip(*rows, strict=True))
-    steps = list(plan(rows, batch_size, 2 * len(rows), shuffle=shuffle))
+    steps = list(sampler(rows, batch_size, 2 * len(rows), shuffle=shuffle))
     for epoch in (steps[: len(steps) // 2], steps[len(steps) // 2 :]):
         assert sorted(order(epoch)) == list(range(len(rows)))
         assert {len(step.rows) for step in epoch[:-1]} <= {batch_size}
@@ -50,29 +50,29 @@ def test_each_epoch_trains_every_row_once_and_no_partner_shares_its_prompt(rows,
 
 
 def test_partners_are_the_next_prompts_replies_counted_cyclically():
-    steps = list(plan(table([7, 7, 7, 8, 9, 9, 5, 5, 5, 5, 5, 5, 8]), 6, shuffle=False))
+    steps = list(sampler(table([7, 7, 7, 8, 9, 9, 5, 5, 5, 5, 5, 5, 8]), 6, shuffle=False))
     assert steps[0].partners.tolist() == [3, 3, 3, 4, 0, 1]
     assert steps[1].partners.tolist() == [12, 3, 12, 3, 12, 3]
     assert steps[2].partners.tolist() == [0]
 
 
-def test_a_file_sorted_by_label_is_shuffled_evenly_anew_and_repeatably():
+def test_the_shuffle_is_stratified_seeded_and_different_each_epoch():
     rows = table(np.arange(400), np.arange(400) < 100)
-    steps = list(plan(rows, 20, 800))
+    steps = list(sampler(rows, 20, 800))
     assert {int(rows["desirable"][step.rows].sum()) for step in steps} <= {4, 5, 6}
     assert order(steps[:20]) != order(steps[20:])
-    assert order(steps) == order(plan(rows, 20, 800)) != order(plan(rows, 20, 800, seed=2))
+    assert order(steps) == order(sampler(rows, 20, 800)) != order(sampler(rows, 20, 800, seed=2))
 
 
 def test_a_prompts_rows_stay_together_two_at_a_time():
     rows = table(np.tile(np.arange(50), 4))
-    prompts = rows["prompt_key"][order(plan(rows, 200))].reshape(-1, 2)
+    prompts = rows["prompt_key"][order(sampler(rows, 200))].reshape(-1, 2)
     assert (prompts[:, 0] == prompts[:, 1]).all()
     assert np.mean(prompts[1:, 0] == prompts[:-1, 0]) < 0.1
 
 
 def test_n_examples_runs_on_through_epochs():
-    assert [len(step.rows) for step in plan(table(np.arange(10)), 4, n_examples=17)] == [4, 4, 2, 4, 3]
+    assert [len(step.rows) for step in sampler(table(np.arange(10)), 4, n_examples=17)] == [4, 4, 2, 4, 3]
 
 
 def test_the_test_split_goes_by_prompt_and_is_stratified():

@@ -1,4 +1,4 @@
-"""Held-out rows are held out: from their own conversation, their group, and every earlier run of the model."""
+"""No held-out row leaks: through its conversation, its group, or an earlier run of the model."""
 
 import shutil
 from collections import Counter
@@ -40,11 +40,11 @@ def held_out(read, loss, rows, settings=None):
 
 
 @pytest.mark.parametrize("opening", [[], [turn("user", "An example?"), turn("assistant", "Like this.")]])
-def test_a_conversation_lies_on_one_side(read, opening):
+def test_a_conversation_stays_in_one_split(read, opening):
     assert list(Counter(row // 3 for row in held_out(read, "kto", chat_log(24, opening=opening))).values()) == [3] * 6
 
 
-def test_a_very_common_opening_does_not_take_over_the_test_side(read):
+def test_a_very_common_opening_does_not_take_over_the_test_split(read):
     greeting = [turn("user", "Hi"), turn("assistant", "Hello.")]
     linked = [{"prompt": "Hi", "completion": "Hello.", "label": True}, *chat_log(13, opening=greeting)]
     for seed in range(1, 4):
@@ -53,7 +53,7 @@ def test_a_very_common_opening_does_not_take_over_the_test_side(read):
 
 
 @pytest.mark.parametrize("n_users", [2, 12])
-def test_a_group_lies_on_one_side(read, n_users):
+def test_a_group_stays_in_one_split(read, n_users):
     spellings = [int, str, float]
     rows = [pair | {"User": spellings[i // n_users % 3](i % n_users)} for i, pair in enumerate(PAIRS)]
     users = Counter(
@@ -77,30 +77,36 @@ def test_a_test_file_that_shares_a_conversation_is_pointed_out(read, tmp_path):
     assert read("kto", rows[1:], {"test_datasets": [test]}).report["test"]["shared_prompts"] == 1
 
 
-@pytest.mark.parametrize(("place", "setting"), [("adapter", "load_from"), ("", "load_from"), ("FINAL", "name_or_path")])
-def test_what_an_earlier_run_trained_on_or_held_out_stays_so(train, read, place, setting):
+def test_a_later_run_keeps_the_split_of_an_earlier_one(train, read):
     first = train("dpo", PAIRS[:20], QUICK | {"model.use_peft": True})
     before = held_out(read, "dpo", PAIRS[:20])
-    after = held_out(read, "dpo", PAIRS[:40], {f"model.{setting}": first.folder / place, "seed": 7})
-    assert len(before) == 5 and {row for row in after if row < 20} == before and len(after) == 10
+    for place, setting in [("adapter", "load_from"), ("", "load_from"), ("FINAL", "name_or_path")]:
+        after = held_out(read, "dpo", PAIRS[:40], {f"model.{setting}": first.folder / place, "seed": 7})
+        assert len(before) == 5 and {row for row in after if row < 20} == before and len(after) == 10, place
 
 
-@pytest.mark.parametrize("recorded_by", ["today's release", "0.2.0"])
-def test_every_earlier_run_counts(train, read, run_mode, tmp_path, recorded_by):
+def test_every_earlier_run_counts(train, read, run_mode):
     first = train("sft", PAIRS[:20], QUICK | {"test_fraction": 0})
     second = train("dpo", PAIRS[20:40], QUICK | {"model.load_from": first.folder, "test_fraction": 0})
-    if recorded_by == "0.2.0":  # Each run listed its own prompts, and no more.
-        keys = [np.fromfile(run.folder / "training_prompts.u64", np.uint64) for run in (second, first)]
-        np.setdiff1d(*keys).tofile(second.folder / "training_prompts.u64")
-        for name in ("training_contexts.u64", "held_out_prompts.u64"):
-            (second.folder / name).unlink()
-    else:
-        (first.folder / "training_prompts.u64").unlink()
     model = {"model.load_from": second.folder}
-    assert min(held_out(read, "dpo", PAIRS, model)) >= 40
-    assert run_mode("eval", PAIRS, model | {"report_replies": 0}).summary["examples"] == 20
-    sampled = run_mode("sample", PAIRS, model | {"split": "test", "max_new_tokens": 1}).lines("samples.jsonl")
-    assert [line["prompt"] for line in sampled] == [pair["prompt"] for pair in PAIRS[40:]]
+
+    def assert_only_the_last_20_are_unseen():
+        assert min(held_out(read, "dpo", PAIRS, model)) >= 40
+        assert run_mode("eval", PAIRS, model | {"report_replies": 0}).summary["examples"] == 20
+        sampled = run_mode("sample", PAIRS, model | {"split": "test", "max_new_tokens": 1}).lines("samples.jsonl")
+        assert [line["prompt"] for line in sampled] == [pair["prompt"] for pair in PAIRS[40:]]
+
+    files = [run.folder / "training_prompts.u64" for run in (first, second)]
+    first_keys, both_keys = (np.fromfile(file, np.uint64) for file in files)
+    files[0].unlink()  # The second run records the first one's prompts too.
+    assert_only_the_last_20_are_unseen()
+
+    # In 0.2.0, each run recorded only its own prompts.
+    first_keys.tofile(files[0])
+    np.setdiff1d(both_keys, first_keys).tofile(files[1])
+    for name in ("training_contexts.u64", "held_out_prompts.u64"):
+        (second.folder / name).unlink()
+    assert_only_the_last_20_are_unseen()
 
 
 def test_a_conversation_or_group_that_an_earlier_run_saw_is_not_held_out(train, run_mode):
@@ -169,7 +175,7 @@ def test_conversations_are_the_prompts_that_start_with_the_same_shortest_one(que
         ("[INST] {} [/INST]", " {} "),
     ],
 )
-def test_a_conversation_that_is_written_as_text_lies_on_one_side(read, question, answer):
+def test_a_conversation_that_is_written_as_text_stays_in_one_split(read, question, answer):
     forms = {"user": question, "assistant": answer}
     rows = [
         row | {"prompt": "".join(forms[one["role"]].format(one["content"]) for one in row["prompt"])}
@@ -178,7 +184,7 @@ def test_a_conversation_that_is_written_as_text_lies_on_one_side(read, question,
     assert list(Counter(row // 3 for row in held_out(read, "kto", rows, {"template": "plain"})).values()) == [3] * 2
 
 
-def test_a_greeting_that_every_conversation_starts_with_joins_none(read):
+def test_a_greeting_that_every_conversation_starts_with_links_none(read):
     greeting = [turn("user", "Hi"), turn("assistant", "Hello.")]
     rows = [*chat_log(12, opening=greeting), {"prompt": "Hi", "completion": "Hello.", "label": True}]
     assert list(Counter(row // 3 for row in held_out(read, "kto", rows)).values()) == [3] * 3
@@ -202,12 +208,12 @@ def test_an_exported_checkpoint_has_its_runs_history(train, read, run_mode):
     assert min(held_out(read, "dpo", PAIRS[:40], {"model.load_from": first.folder / "exports/step-00000001"})) >= 20
 
 
-def test_rows_that_0_2_0_read_otherwise_are_not_taken_for_unseen(train, read, run_mode, tmp_path):
+def test_rows_that_0_2_0_parsed_differently_are_not_taken_for_unseen(train, read, run_mode, tmp_path):
     rows = [{"instruction": pair["prompt"], "context": "Be brief.", "output": pair["chosen"]} for pair in PAIRS[:20]]
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
     old = train("sft", data, QUICK | {"columns.context": "none"})  # It left the context out.
     (old.folder / "training_contexts.u64").unlink()
     model = {"model.load_from": old.folder, "report_replies": 0}
     assert run_mode("eval", None, model).summary["examples"] == 5
-    assert "read otherwise than by 0.2.0" in run_mode("eval", None, model | {"columns.context": "context"}, 2)
+    assert "0.2.0 parsed it differently" in run_mode("eval", None, model | {"columns.context": "context"}, 2)
     assert read("sft", data, model | {"test_fraction": 0.25}).report["test"]["examples"] == 0

@@ -1,6 +1,8 @@
 """A mistake in the settings or the data ends with status 2 and a message, before any weights load."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -36,7 +38,7 @@ PAIR = json.dumps(tiny.sample_pairs(1)[0])
         ({"datasets": ["hh@missing"]}, "no folder missing"),
         ({"optimizer": "AdmW"}, "Did you mean AdamW?"),
         ({"optimizer": "LBFGS"}, "optimizer=LBFGS cannot"),
-        ({"optimizer_args.beta": 0.9}, "beta"),
+        ({"optimizer_args.beta": 0.9}, "argument 'beta'"),
         ({"optimizer_args.betas": [0.9]}, "optimizer=AdamW cannot"),
         ({"humanline": True, "model.reference": "other"}, "follows the policy"),
         ({"template": "missing.jinja"}, "template=missing.jinja"),
@@ -55,7 +57,17 @@ PAIR = json.dumps(tiny.sample_pairs(1)[0])
 )
 def test_settings(refused, settings, expected):
     message = refused("dpo", tiny.sample_pairs(4), settings)
-    assert expected in message and "Traceback" not in message
+    assert expected in message
+    assert message.startswith("halotune: ") and message.count("\n") == 1
+
+
+def test_the_real_program_prints_the_message_and_no_traceback(tmp_path):
+    """In the tests above an exception would go to pytest, and never to standard error."""
+    command = [sys.executable, tiny.ROOT / "train.py", "loss=dpo", "model=smollm135m", "datasets=[sample]", "n_epoch=2"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 2, result.stderr
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("halotune: ") and "Did you mean n_epochs?" in line
 
 
 @pytest.mark.parametrize(
@@ -84,7 +96,7 @@ def test_data(refused, tmp_path, loss, content, expected):
     assert "rows.jsonl" in message or "nothing is left" in message
 
 
-def test_too_many_cut_replies_are_refused_with_a_length_that_does(refused, train):
+def test_too_many_cut_replies_are_refused_with_a_length_that_fits(refused, train):
     message = refused("sft", tiny.sample_pairs(20), {"model.max_length": 40, "test_fraction": 0})
     enough = int(message.split("Set model.max_length=")[1].split(",")[0])
     run = train("sft", tiny.sample_pairs(20), {"model.max_length": enough, "test_fraction": 0})
