@@ -5,7 +5,6 @@ __lazy_modules__ = ["scipy.sparse", "scipy.sparse.csgraph"]
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 import xxhash
@@ -31,7 +30,9 @@ _SPEAKER = re.compile(
 # A prompt that over half of all prompts continue, and at least this many, is a greeting: it links no conversations.
 MIN_GREETING_CONTINUATIONS = 20
 
-_no_keys = partial(np.zeros, 0, np.uint64)
+
+def _no_keys() -> Keys:
+    return np.zeros(0, np.uint64)
 
 
 @dataclass(frozen=True)
