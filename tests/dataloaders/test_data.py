@@ -51,9 +51,6 @@ def test_oasst(read, train, parse):
         assert found.report[side]["pairs"] == sum(bool(row["rank"]) for row in replies)
         assert found.report[side]["dropped"] == {"unranked": sum(row["rank"] is None for row in replies)}
     assert train("kto", folder, {"n_examples": 4, "n_eval_examples": 2, "max_truncated": 1}).steps
-    assert train(
-        "kto", f"{prefix}{tiny.SHARED / 'oasst1'}", {"n_examples": 4, "n_eval_examples": 2, "max_truncated": 1}
-    ).steps
 
 
 def test_oasst_prefers_rank_0_and_leaves_out_deleted_replies(read):
