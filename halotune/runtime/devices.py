@@ -31,13 +31,13 @@ def reuse_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """Before work that needs memory of another kind, such as mapped files."""
+    """Gives freed heap memory back to the system, before work that maps files."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def working_dtype(tensor: Tensor) -> torch.dtype:
-    """What a matrix product with it is computed in."""
+    """The dtype that a matmul on it computes in: autocast's, or its own."""
     device = tensor.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
 

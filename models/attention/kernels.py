@@ -1,4 +1,7 @@
-"""Attention over chains. Every kernel takes [heads, tokens, width] and returns [tokens, heads, width]."""
+"""Attention kernels for a packed batch. Each takes [heads, tokens, width] and returns [tokens, heads, width].
+
+A chain is a run of consecutive tokens that attends to itself and to the shared prefix before it.
+"""
 
 __lazy_modules__ = ["torch.nn.attention", "torch.nn.attention.flex_attention"]
 
@@ -29,12 +32,12 @@ class Options:
     """How many positions a token sees, itself included."""
     softcap: float | None = None
     sinks: Tensor | None = None
-    """[heads]: a logit that takes a share of the attention and adds nothing to the output."""
+    """[heads]: attention sinks, extra logits that join the softmax and have no value vector."""
 
 
 @dataclass
 class Layout:
-    """One batch's chains on the device. What a kernel derives from them is kept for all layers."""
+    """One batch's chains on the device. Indices and masks are cached, so that all layers share them."""
 
     chains: Chains
     device: torch.device
@@ -66,7 +69,7 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Opt
 
 
 def plain(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options) -> Tensor:
-    """The definition, which the other kernels are checked against."""
+    """Eager attention, the reference that the other kernels are checked against."""
     return _by_chain(_plain_chain, query, key, value, layout, options)
 
 
@@ -82,7 +85,7 @@ def flash(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Op
 
     if options.softcap is not None:
         raise NotImplementedError("soft-capping needs the flash-attn package")
-    grouped: dict[str, Any] = {"enable_gqa": True} if _asks_about_grouped_heads(varlen.varlen_attn) else {}
+    grouped: dict[str, Any] = {"enable_gqa": True} if _has_enable_gqa(varlen.varlen_attn) else {}
     return varlen.varlen_attn(query, key, value, *layout.boundaries, scale=options.scale, window_size=window, **grouped)  # type: ignore[return-value]
 
 
@@ -178,10 +181,12 @@ def _block_mask(layout: Layout, window: int | None) -> Any:
         end, depth = to_device(ends, layout.device), to_device(depths, layout.device)
         reach = to_device(np.array(window or n_tokens), layout.device)
 
-        def is_seen(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        def is_visible(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return (key <= query) & (query < end[key]) & (depth[query] - depth[key] < reach)
 
-        layout.masks["flex", window] = create_block_mask(is_seen, None, None, n_tokens, n_tokens, device=layout.device)
+        layout.masks["flex", window] = create_block_mask(
+            is_visible, None, None, n_tokens, n_tokens, device=layout.device
+        )
     return layout.masks["flex", window]
 
 
@@ -205,6 +210,6 @@ def _flex_attention(compiled: bool) -> Callable[..., Any]:
 
 
 @cache
-def _asks_about_grouped_heads(function: Callable[..., Any]) -> bool:
-    """torch 2.11's takes them without being told."""
+def _has_enable_gqa(function: Callable[..., Any]) -> bool:
+    """torch 2.11 has no `enable_gqa`, and accepts grouped heads without it."""
     return "enable_gqa" in inspect.signature(function).parameters

@@ -13,12 +13,19 @@ from halotune.runtime.devices import working_dtype
 IMPLEMENTATION = "halotune_chains"
 
 # Arguments that models hand down to attention and that do not change it.
-_HARMLESS = {"position_ids", "cache_position", "use_cache", "return_dict", "deterministic", "num_items_in_batch"}
+_IGNORED_ARGUMENTS = {
+    "position_ids",
+    "cache_position",
+    "use_cache",
+    "return_dict",
+    "deterministic",
+    "num_items_in_batch",
+}
 
 
 @dataclass(frozen=True)
 class Call:
-    """One layer's attention, as the probe needs to know it."""
+    """The arguments of one layer's attention, recorded for the probe."""
 
     shapes: tuple[torch.Size, torch.Size, torch.Size]
     options: Options
@@ -27,7 +34,7 @@ class Call:
 
 @dataclass
 class ChainAttention:
-    """Travels to each layer as the keyword argument `chain_attention`."""
+    """Passed to each layer as the keyword argument `chain_attention`."""
 
     kernel: Kernel
     layout: Layout
@@ -57,7 +64,9 @@ def _attend(
     if chain_attention.calls is not None:
         given = {"attention_mask": attention_mask, "dropout": dropout or None, **others}
         unknown = [
-            name for name, item in given.items() if name not in _HARMLESS and item is not None and item is not False
+            name
+            for name, item in given.items()
+            if name not in _IGNORED_ARGUMENTS and item is not None and item is not False
         ]
         chain_attention.calls.append(Call((query.shape, key.shape, value.shape), options, unknown))
 

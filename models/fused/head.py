@@ -1,4 +1,4 @@
-"""From hidden states to the log-probabilities of given tokens, without ever holding all of the logits."""
+"""Computes target tokens' log-probabilities from hidden states in chunks, so that the full logits never exist."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,7 @@ def chunked_logps(
     """[scored, width] and [scored] to [scored], in fp32."""
 
     def score(states: Tensor, tokens: Tensor) -> Tensor:
-        return picked_logps(_as_the_model_does(project(states), config), tokens)
+        return picked_logps(_scale_and_cap(project(states), config), tokens)
 
     n_chunks = n_chunks or -(-len(targets) * config.vocab_size // CHUNK_ELEMENTS[hidden.device.type])
     *earlier, last = zip(hidden.tensor_split(n_chunks), targets.tensor_split(n_chunks), strict=True)
@@ -30,11 +30,11 @@ def chunked_logps(
 
 def picked_logps(logits: Tensor, targets: Tensor) -> Tensor:
     """[scored, vocabulary] and [scored] to [scored]. The logits may be overwritten."""
-    return (_PickedInPlace if logits.dtype == torch.float32 else _PickedFromHalves).apply(logits, targets)
+    return (_LogProbsFp32 if logits.dtype == torch.float32 else _LogProbsHalf).apply(logits, targets)
 
 
-def _as_the_model_does(logits: Tensor, config: Any) -> Tensor:
-    """The probe compares this with the model's own logits, and uses those if they differ."""
+def _scale_and_cap(logits: Tensor, config: Any) -> Tensor:
+    """Logit scaling and soft-capping. The probe falls back to the model's own logits if these differ from them."""
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
     scale *= getattr(config, "lm_head_multiplier", None) or 1
     if scale != 1:
@@ -43,8 +43,8 @@ def _as_the_model_does(logits: Tensor, config: Any) -> Tensor:
     return torch.tanh(logits / cap) * cap if cap else logits
 
 
-class _PickedInPlace(torch.autograd.Function):
-    """The logits become the log-probabilities and then the gradient; autograd's own would make three more such."""
+class _LogProbsFp32(torch.autograd.Function):
+    """Reuses the logits' buffer for the log-softmax and the gradient, where autograd would allocate three more."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
@@ -59,28 +59,30 @@ class _PickedInPlace(torch.autograd.Function):
         return logps.exp_().mul_(-gradient).scatter_add_(1, targets[:, None], gradient), None
 
 
-class _PickedFromHalves(torch.autograd.Function):
-    """For 16-bit logits. The arithmetic is fp32's, and once compiled it never writes a tensor of that."""
+class _LogProbsHalf(torch.autograd.Function):
+    """For 16-bit logits. It computes in fp32, and when compiled never materializes an fp32 copy."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        totals = _log_totals(logits)
-        ctx.save_for_backward(logits, totals, targets[:, None])
-        return (logits.gather(1, targets[:, None]) - totals)[:, 0]
+        logsumexp = _logsumexp(logits)
+        ctx.save_for_backward(logits, logsumexp, targets[:, None])
+        return (logits.gather(1, targets[:, None]) - logsumexp)[:, 0]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        logits, totals, targets = ctx.saved_tensors
-        of_targets = -torch.expm1(logits.gather(1, targets) - totals) * gradient[:, None]
-        return _shares(logits, totals, -gradient[:, None]).scatter_(1, targets, of_targets.to(logits.dtype)), None
+        logits, logsumexp, targets = ctx.saved_tensors
+        grad_targets = -torch.expm1(logits.gather(1, targets) - logsumexp) * gradient[:, None]
+        return _scaled_softmax(logits, logsumexp, -gradient[:, None]).scatter_(
+            1, targets, grad_targets.to(logits.dtype)
+        ), None
 
 
 @compiled
-def _log_totals(logits: Tensor) -> Tensor:
+def _logsumexp(logits: Tensor) -> Tensor:
     highest = logits.amax(dim=1, keepdim=True).float()
     return (logits - highest).exp_().sum(dim=1, keepdim=True).log() + highest
 
 
 @compiled
-def _shares(logits: Tensor, totals: Tensor, amounts: Tensor) -> Tensor:
-    return (logits - totals).exp_().mul_(amounts).to(logits.dtype)
+def _scaled_softmax(logits: Tensor, logsumexp: Tensor, scale: Tensor) -> Tensor:
+    return (logits - logsumexp).exp_().mul_(scale).to(logits.dtype)

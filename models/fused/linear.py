@@ -1,4 +1,4 @@
-"""Matrix products with their gradients written out: a linear layer's, and a frozen layer's with LoRA."""
+"""Linear and LoRA layers with custom backward passes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,30 +8,30 @@ import torch
 from torch import Tensor
 
 from halotune.models.attention.kernels import is_ampere_or_later
-from halotune.models.fused.operations import inputs_from, to_keep
+from halotune.models.fused.operations import restore_inputs, save_inputs
 from halotune.runtime.devices import working_dtype
 
 
 @dataclass
 class Products:
-    """A back end turns on what its way of holding weights and gradients allows."""
+    """Runs the layers. A back end enables the optimizations that its handling of weights and gradients allows."""
 
     adds_in_place: bool = False
     """Whether a gradient goes straight into its weight's `grad`, where no hook sees it."""
     keeps_casts: bool = False
-    """Whether a weight's 16-bit copy is kept. Whoever changes the weights must then call `drop_casts`."""
+    """Whether a weight's 16-bit copy is cached. Whoever changes the weights must then call `drop_casts`."""
 
     def __post_init__(self) -> None:
         self._casts: dict[Tensor, Tensor] = {}
 
     def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return _as_a_layer(_Linear, inputs, bias, self, weight)
+        return _apply_layer(_Linear, inputs, bias, self, weight)
 
     def lora(
         self, inputs: Tensor, frozen: Callable[[], Tensor], bias: Tensor | None, a: Tensor, b: Tensor, scale: float
     ) -> Tensor:
         """inputs @ (frozen() + scale * b @ a).T + bias. `frozen` is called again in the backward pass."""
-        return _as_a_layer(_Lora, inputs, bias, self, a, b, frozen, scale)
+        return _apply_layer(_Lora, inputs, bias, self, a, b, frozen, scale)
 
     def cast(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         if weight.dtype == dtype or not self.keeps_casts:
@@ -43,23 +43,23 @@ class Products:
     def drop_casts(self) -> None:
         self._casts.clear()
 
-    def gradient_of(self, weight: Tensor, of_outputs: Tensor, inputs: Tensor) -> Tensor | None:
-        """None where it is added in place."""
-        # A recent GPU writes the product's fp32 sums out as they are, which saves a rounding and a pass.
+    def gradient_of(self, weight: Tensor, grad_output: Tensor, inputs: Tensor) -> Tensor | None:
+        """The weight's gradient, or None if it was accumulated in place."""
+        # A recent GPU can write the matmul's fp32 accumulator out directly, which saves a rounding and a pass.
         is_widened = weight.dtype != inputs.dtype and is_ampere_or_later(inputs.device)
         options: dict[str, Any] = {"out_dtype": weight.dtype} if is_widened else {}
         if not self.adds_in_place:
-            return torch.mm(of_outputs.T, inputs, **options)
+            return torch.mm(grad_output.T, inputs, **options)
         if weight.grad is None:
-            weight.grad = torch.mm(of_outputs.T, inputs, **options).to(weight.dtype)
+            weight.grad = torch.mm(grad_output.T, inputs, **options).to(weight.dtype)
         elif is_widened or weight.dtype == inputs.dtype:
-            torch.addmm(weight.grad, of_outputs.T, inputs, **options, out=weight.grad)
+            torch.addmm(weight.grad, grad_output.T, inputs, **options, out=weight.grad)
         else:
-            weight.grad.add_(of_outputs.T @ inputs)
+            weight.grad.add_(grad_output.T @ inputs)
         return None
 
 
-def _as_a_layer(function: Any, inputs: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
+def _apply_layer(function: Any, inputs: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
     dtype = working_dtype(inputs)
     outputs = function.apply(inputs.flatten(0, -2).to(dtype), getattr(inputs, "made_from", None), *arguments)
     outputs = outputs if bias is None else outputs.add_(bias.to(dtype))
@@ -71,22 +71,22 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, made_from: Any, products: Products, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(*to_keep(ctx, inputs, made_from) if weight.requires_grad else ())
+        ctx.save_for_backward(*save_inputs(ctx, inputs, made_from) if weight.requires_grad else ())
         ctx.products, ctx.weight = products, weight
         return inputs @ products.cast(weight, inputs.dtype).T
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         products, weight = ctx.products, ctx.weight
-        of_inputs = gradient @ products.cast(weight, gradient.dtype) if ctx.needs_input_grad[0] else None
+        grad_input = gradient @ products.cast(weight, gradient.dtype) if ctx.needs_input_grad[0] else None
         if not ctx.needs_input_grad[3]:
-            return of_inputs, None, None, None
-        inputs = inputs_from(ctx, ctx.saved_tensors).to(gradient.dtype)
-        return of_inputs, None, None, products.gradient_of(weight, gradient, inputs)
+            return grad_input, None, None, None
+        inputs = restore_inputs(ctx, ctx.saved_tensors).to(gradient.dtype)
+        return grad_input, None, None, products.gradient_of(weight, gradient, inputs)
 
 
 class _Lora(torch.autograd.Function):
-    """The thin product comes first and the frozen one adds to it, which hides that sum's traffic behind arithmetic."""
+    """The frozen matmul accumulates into the low-rank result with addmm, which saves a separate addition."""
 
     @staticmethod
     def forward(
@@ -100,20 +100,20 @@ class _Lora(torch.autograd.Function):
         scale: float,
     ) -> Tensor:
         dtype = inputs.dtype
-        low = (inputs @ products.cast(a, dtype).T).mul_(scale)
-        ctx.save_for_backward(low, *to_keep(ctx, inputs, made_from))
+        low_rank = (inputs @ products.cast(a, dtype).T).mul_(scale)
+        ctx.save_for_backward(low_rank, *save_inputs(ctx, inputs, made_from))
         ctx.others = products, a, b, frozen, scale
-        return (low @ products.cast(b, dtype).T).addmm_(inputs, frozen().to(dtype).T)
+        return (low_rank @ products.cast(b, dtype).T).addmm_(inputs, frozen().to(dtype).T)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (products, a, b, frozen, scale), (low, *kept), dtype = ctx.others, ctx.saved_tensors, gradient.dtype
-        of_low = (gradient @ products.cast(b, dtype)).mul_(scale)
-        of_inputs = of_a = of_b = None
+        (products, a, b, frozen, scale), (low_rank, *saved), dtype = ctx.others, ctx.saved_tensors, gradient.dtype
+        grad_low_rank = (gradient @ products.cast(b, dtype)).mul_(scale)
+        grad_input = grad_a = grad_b = None
         if ctx.needs_input_grad[0]:
-            of_inputs = (of_low @ products.cast(a, dtype)).addmm_(gradient, frozen().to(dtype))
+            grad_input = (grad_low_rank @ products.cast(a, dtype)).addmm_(gradient, frozen().to(dtype))
         if ctx.needs_input_grad[3]:
-            of_a = products.gradient_of(a, of_low, inputs_from(ctx, kept).to(dtype))
+            grad_a = products.gradient_of(a, grad_low_rank, restore_inputs(ctx, saved).to(dtype))
         if ctx.needs_input_grad[4]:
-            of_b = products.gradient_of(b, gradient, low)
-        return of_inputs, None, None, of_a, of_b, None, None
+            grad_b = products.gradient_of(b, gradient, low_rank)
+        return grad_input, None, None, grad_a, grad_b, None, None

@@ -1,4 +1,4 @@
-"""A block's elementwise operations with their gradients written out, to make fewer passes and keep less."""
+"""RMSNorm, rotary embeddings and gated activations with custom backward passes, which save time and memory."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,30 +14,30 @@ aten = torch.ops.aten
 
 
 def rms_norm(states: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Gives the dtype that the next product wants, which would otherwise be cast to once for each product."""
+    """Returns the autocast dtype, or each of the following projections would cast its input again."""
     return _RMSNorm.apply(states, weight, eps, working_dtype(states))
 
 
 def rotated(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary positions, with the last dimension's halves as each pair's two parts."""
+    """Applies rotary embeddings in transformers' rotate-half layout."""
     return _Rotation.apply(states, cos, sin)
 
 
 def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    """activation(gate) * up. A product that takes the result makes it again for its gradient, and does not keep it."""
+    """activation(gate) * up. The next linear layer recomputes it for its backward pass instead of saving it."""
     product = _Gated.apply(gate, up, activation)
     product.made_from = (gate, up, activation)
     return product
 
 
-def to_keep(ctx: Any, inputs: Tensor, made_from: Any) -> Sequence[Tensor]:
-    """What a product saves of its inputs. Those that `gated` made are saved as its own, which cost nothing more."""
+def save_inputs(ctx: Any, inputs: Tensor, made_from: Any) -> Sequence[Tensor]:
+    """What a linear layer saves for backward. For the output of `gated` that is gate and up, which are saved anyway."""
     ctx.activation = made_from and made_from[2]
     return made_from[:2] if made_from else [inputs]
 
 
-def inputs_from(ctx: Any, kept: Sequence[Tensor]) -> Tensor:
-    return _gate(*kept, ctx.activation) if ctx.activation else kept[0]
+def restore_inputs(ctx: Any, saved: Sequence[Tensor]) -> Tensor:
+    return _gate(*saved, ctx.activation) if ctx.activation else saved[0]
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -65,9 +65,9 @@ def _normalize_backward(
 ) -> tuple[Tensor, Tensor | None]:
     gradient, normal = gradient.float(), states * scale
     products = gradient * normal
-    of_weight = products.flatten(0, -2).sum(0).to(weight.dtype) if is_trained else None
+    grad_weight = products.flatten(0, -2).sum(0).to(weight.dtype) if is_trained else None
     along = products.mul_(weight).mean(-1, keepdim=True)
-    return normal.mul_(-along).addcmul_(gradient, weight.float()).mul_(scale).to(states.dtype), of_weight
+    return normal.mul_(-along).addcmul_(gradient, weight.float()).mul_(scale).to(states.dtype), grad_weight
 
 
 class _Rotation(torch.autograd.Function):
@@ -85,10 +85,10 @@ class _Rotation(torch.autograd.Function):
 def _rotate(states: Tensor, cos: Tensor, sin: Tensor, is_transposed: bool) -> Tensor:
     half, sign = states.shape[-1] // 2, 1 if is_transposed else -1
     first, second = (sin[..., half:], sin[..., :half]) if is_transposed else (sin[..., :half], sin[..., half:])
-    turned = states * cos
-    turned[..., :half].addcmul_(states[..., half:], first, value=sign)
-    turned[..., half:].addcmul_(states[..., :half], second, value=-sign)
-    return turned.to(states.dtype)
+    result = states * cos
+    result[..., :half].addcmul_(states[..., half:], first, value=sign)
+    result[..., half:].addcmul_(states[..., :half], second, value=-sign)
+    return result.to(states.dtype)
 
 
 class _Gated(torch.autograd.Function):
