@@ -14,12 +14,12 @@ from unittest.mock import patch
 import torch
 from transformers import TrainerCallback
 
-from halotune.trainers.engine.engine import Engine
 from halotune.commands.train import train
 from halotune.core.atomic import write_lines
 from halotune.runs.settings import Settings
 from halotune.runtime.devices import peak_memory
 from halotune.runtime.world import World
+from halotune.trainers.engine.engine import Engine
 from halotune.trainers.metrics import MetricsLog
 from halotune.trainers.reference import ReferenceTable
 
