@@ -1,1 +1,1 @@
-"""Losses, and the one loop that serves them."""
+"""The losses and the training loop."""

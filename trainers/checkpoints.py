@@ -1,12 +1,13 @@
-"""Checkpoints in one format for every back end: whole tensors by name, spread over the processes' files."""
+"""Checkpoints in one format for all backends: full tensors by name, spread over each rank's safetensors files."""
 
+import hashlib
 import json
 import os
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,45 +29,45 @@ MANIFEST, FAILURE = "manifest.json", "failure.json"
 FILE_BYTES = 1 << 31
 
 
+@dataclass(frozen=True)
 class Checkpoints:
-    """Every process must enter each method."""
+    """Its methods are collectives: call them on every rank."""
 
-    def __init__(self, folder: Path, world: World, keep: int) -> None:
-        self.folder, self.world, self.keep = folder, world, keep
+    folder: Path
+    world: World
+    keep: int
 
     def save(self, backend: Backend, state: State, is_kept: bool = False) -> Path:
-        """`is_kept` spares it from pruning."""
+        """`is_kept` exempts it from pruning."""
         path = self._path(state.step)
-        self._write(path, _entries(backend, with_optimizer=True), {"state": asdict(state), "is_kept": is_kept})
+        self._write(path, _entries(backend, with_optimizer=True), state=asdict(state), is_kept=is_kept)
         if self.world.is_first:
             self._prune(path)
         return path
 
     def save_best(self, backend: Backend, step: int) -> None:
-        path = self.best(step)
-        self._write(path, _entries(backend, with_optimizer=False), {})
+        self._write(self.best(step), _entries(backend, with_optimizer=False))
         if self.world.is_first:
             self._prune_best(also_needed=step)
 
     def steps(self) -> list[int]:
-        """Those that have a checkpoint, whole or not. One process may ask alone."""
+        """The steps that have a checkpoint, intact or not. This one is not a collective."""
         return [int(path.name.removeprefix("step-")) for path in numbered(self.folder, "step") if _own_files(path)]
 
     def newest(self, up_to: int | None = None) -> Path | None:
-        """The newest that is whole. Of a run that has failed, the newest from before it did."""
+        """The newest intact checkpoint. For a failed run, the newest from before the failure."""
         last = self.failure().get("good_step") if up_to is None else up_to
         steps = [step for step in self.steps() if last is None or step <= last]
         for path in map(self._path, reversed(self.world.gather(steps)[0])):
-            if self._is_whole(path):
+            if self._is_intact(path):
                 best = self.state_of(path).best_step
-                if best is None or not self.best(best).exists() or self._is_whole(self.best(best)):
+                if best is None or not self.best(best).exists() or self._is_intact(self.best(best)):
                     return path
-            log(f"{path} is damaged, so it is passed over.")
+            log(f"Skipping the corrupt checkpoint {path}.")
         return None
 
     def at_step(self, step: int) -> Path | None:
-        path = self._path(step)
-        return path if self._is_whole(path) else None
+        return path if self._is_intact(path := self._path(step)) else None
 
     def weights(self, path: Path) -> Iterator[tuple[str, Tensor]]:
         for name in _manifest(path)["files"]:
@@ -90,15 +91,14 @@ class Checkpoints:
                 RunFolder(self.folder).write(FAILURE, {"message": message, "good_step": good_step})
         self.world.wait()
 
-    def load(self, path: Path, backend: Backend, with_optimizer: bool = True) -> None:
+    def load(self, path: Path, backend: Backend) -> None:
+        """Loads the weights, and the optimizer's state if the checkpoint has it."""
         manifest = _manifest(path)
         with ExitStack() as stack:
             files = [stack.enter_context(safe_open(path / name, "pt")) for name in manifest["files"]]
+            stored = {key: file for file in files for key in file.offset_keys()}
             by_weight: dict[str, dict[str, Any]] = {}
-            for key, value in [
-                *((key, file) for file in files for key in file.offset_keys()),
-                *manifest["values"].items(),
-            ]:
+            for key, value in (stored | manifest["values"]).items():
                 name, _, part = key.rpartition("/")
                 by_weight.setdefault(name, {})[part] = value
             for name in by_weight.keys() ^ backend.weights.keys():
@@ -107,14 +107,10 @@ class Checkpoints:
                 parts = {
                     part: value.get_tensor(f"{name}/{part}") if hasattr(value, "get_tensor") else value
                     for part, value in sorted(by_weight[name].items())
-                    if with_optimizer or part == "weight"
                 }
                 backend.assign(weight, parts.pop("weight"))
                 if parts:
                     backend.assign_optimizer_state(weight, parts)
-
-    def load_best(self, step: int, backend: Backend) -> None:
-        self.load(self.best(step), backend, with_optimizer=False)
 
     def best(self, step: int) -> Path:
         return self.folder / f"best-{step:08}"
@@ -122,20 +118,20 @@ class Checkpoints:
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:08}"
 
-    def _write(self, path: Path, entries: Iterator[tuple[str, Any]], extras: dict[str, Any]) -> None:
-        """It gets its manifest only when every file is on disk, so a checkpoint that has one was once whole."""
-        draft = self.folder / "draft"
-        writer = _Writer(draft, self.world.rank)
+    def _write(self, path: Path, entries: Iterator[tuple[str, Any]], **extras: Any) -> None:
+        """The manifest is written after all other files are on disk, so it marks a complete checkpoint."""
+        staging = self.folder / "draft"
+        writer = _Writer(staging, self.world.rank)
         if self.world.is_first:
-            _remove(draft)
+            _remove(staging)
         self.world.wait()
-        values, loads = {}, [0] * self.world.size
+        values, bytes_by_rank = {}, [0] * self.world.size
         for key, value in entries:
             if not isinstance(value, Tensor):
                 values[key] = value
                 continue
-            owner = loads.index(min(loads))
-            loads[owner] += value.nbytes
+            owner = bytes_by_rank.index(min(bytes_by_rank))
+            bytes_by_rank[owner] += value.nbytes
             if owner == self.world.rank:
                 writer.add(key, value)
         writer.flush()
@@ -144,31 +140,29 @@ class Checkpoints:
         failure = next((failure for _, failure in results if failure), None)
         if self.world.is_first and not failure:
             files = {name: checksum for checksums, _ in results for name, checksum in checksums.items()}
-            failure = _commit(
-                draft, path, {"format_version": FORMAT_VERSION, "files": files, "values": values, **extras}
-            )
+            manifest = {"format_version": FORMAT_VERSION, "files": files, "values": values, **extras}
+            failure = _commit(staging, path, manifest)
         if failure := self.world.gather(failure)[0]:
             if self.world.is_first:
-                _remove(draft)
+                _remove(staging)
             raise TrainingError(
                 f"Cannot write {path}: {failure}. Earlier checkpoints are whole. Free some disk space, "
                 "then run the same command to resume."
             )
 
-    def _is_whole(self, path: Path) -> bool:
+    def _is_intact(self, path: Path) -> bool:
         try:
             files = list(_manifest(path)["files"].items())[self.world.rank :: self.world.size]
-            is_whole = all(_checksum(path / name) == checksum for name, checksum in files)
+            is_intact = all(_checksum(path / name) == checksum for name, checksum in files)
         except (OSError, ValueError, KeyError):
-            is_whole = False
-        return self.world.all(is_whole)
+            is_intact = False
+        return self.world.all(is_intact)
 
     def _prune(self, newest: Path) -> None:
-        """Any that are numbered past the newest were passed over as damaged."""
-        ordinary = [path for path, manifest in self._manifests().items() if path <= newest and not manifest["is_kept"]]
-        kept = [path for path, manifest in self._manifests().items() if path <= newest]
-        doomed = {*numbered(self.folder, "step")} - {*kept} | {*ordinary} - {*kept[-self.keep :]}
-        for path in doomed:
+        """Also removes checkpoints later than `newest`, which the resume skipped as corrupt."""
+        manifests = {path: manifest for path, manifest in self._manifests().items() if path <= newest}
+        kept = {*list(manifests)[-self.keep :], *(path for path in manifests if manifests[path]["is_kept"])}
+        for path in {*numbered(self.folder, "step")} - kept:
             _remove(path)
         self._prune_best()
 
@@ -180,15 +174,13 @@ class Checkpoints:
     def _manifests(self) -> dict[Path, dict[str, Any]]:
         manifests = {}
         for path in numbered(self.folder, "step"):
-            try:
+            with suppress(OSError, ValueError, KeyError):
                 manifests[path] = _manifest(path)
-            except (OSError, ValueError, KeyError):
-                continue
         return manifests
 
 
 class _Writer:
-    """One process's files. A failure is kept for later, since the process must stay in step with the others."""
+    """Writes one rank's files. It records an error instead of raising it, so that the rank stays in the collectives."""
 
     def __init__(self, folder: Path, rank: int) -> None:
         self.folder, self.rank = folder, rank
@@ -224,30 +216,30 @@ def _entries(backend: Backend, with_optimizer: bool) -> Iterator[tuple[str, Any]
             yield from ((f"{name}/{key}", value) for key, value in backend.optimizer_state(weight))
 
 
-def _commit(draft: Path, path: Path, manifest: dict[str, Any]) -> str | None:
+def _commit(staging: Path, path: Path, manifest: dict[str, Any]) -> str | None:
     try:
-        (draft / MANIFEST).write_text(json.dumps(manifest | {"checksum": _digest(manifest)}), encoding="utf-8")
-        _sync(draft / MANIFEST)
+        (staging / MANIFEST).write_text(json.dumps(manifest | {"checksum": _digest(manifest)}), encoding="utf-8")
+        _sync(staging / MANIFEST)
         _remove(path)
         path.mkdir(exist_ok=True)
         for name in (*manifest["files"], MANIFEST):  # One by one, since either folder may hold a user's files.
-            shutil.copymode(draft / MANIFEST, draft / name)  # safetensors ignores the umask.
-            shutil.move(draft / name, path / name)
+            shutil.copymode(staging / MANIFEST, staging / name)  # safetensors ignores the umask.
+            shutil.move(staging / name, path / name)
         _sync(path)
         _sync(path.parent)
-        _remove(draft)
+        _remove(staging)
     except OSError as error:
         return first_line(error)
     return None
 
 
 def _own_files(path: Path) -> list[Path]:
-    """The manifest comes first."""
+    """Sorted, so that the manifest is deleted first."""
     return sorted(file for file in path.glob("*") if re.fullmatch(CHECKPOINT_FILE, file.name))
 
 
 def _remove(path: Path) -> None:
-    if not path.is_symlink():  # Whoever moved it elsewhere means to keep it.
+    if not path.is_symlink():  # A user who moved it elsewhere wants to keep it.
         for file in _own_files(path):
             file.unlink()
         with suppress(OSError):  # It holds a user's files.
@@ -257,11 +249,9 @@ def _remove(path: Path) -> None:
 def _manifest(path: Path) -> dict[str, Any]:
     manifest = json.loads((path / MANIFEST).read_text(encoding="utf-8"))
     if manifest.pop("checksum") != _digest(manifest):
-        raise ValueError("the manifest is damaged")
-    if manifest["format_version"] > FORMAT_VERSION:
-        raise UsageError(
-            f"{path} was written by a newer halotune (format {manifest['format_version']}). Upgrade to read it."
-        )
+        raise ValueError("the manifest is corrupt")
+    if (version := manifest["format_version"]) > FORMAT_VERSION:
+        raise UsageError(f"{path} was written by a newer halotune (format {version}). Upgrade to read it.")
     return manifest
 
 
@@ -270,11 +260,8 @@ def _digest(manifest: dict[str, Any]) -> str:
 
 
 def _checksum(path: Path) -> str:
-    digest = xxhash.xxh3_64()
     with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def _sync(path: Path) -> None:

@@ -116,7 +116,7 @@ class Trainer:
         if has_diverged:
             if not self._has_good_best():
                 self._fail_for_divergence()
-            log(f"Training diverged by step {state.step}, so it stops early. A lower lr may do better.")
+            log(f"Training diverged by step {state.step}, so it stops early. Try a lower lr.")
             state.stopped_early = True
         return record
 
@@ -125,13 +125,11 @@ class Trainer:
         return bool(self.settings.early_stopping_patience) and 0 < (self.state.best_step or 0) <= self.state.good_step
 
     def _fail_for_divergence(self) -> NoReturn:
-        checkpoint = self.checkpoints.newest(up_to=self.state.good_step)
-        self._fail(
-            f"Training diverged by step {self.state.step}: {self.divergence.evidence}. "
-            f"Lower lr (now {self.settings.lr:g})."
-            + (f"\nThe last checkpoint from before that is {checkpoint}." if checkpoint else ""),
-            self.state.good_step,
-        )
+        message = f"Training diverged by step {self.state.step}: {self.divergence.evidence}. "
+        message += f"Lower lr (now {self.settings.lr:g})."
+        if checkpoint := self.checkpoints.newest(up_to=self.state.good_step):
+            message += f"\nThe last checkpoint from before that is {checkpoint}."
+        self._fail(message, self.state.good_step)
 
     def _fail(self, message: str, good_step: int) -> NoReturn:
         self.checkpoints.record_failure(message, good_step)

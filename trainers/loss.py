@@ -1,4 +1,4 @@
-"""What a loss is given, and what it declares. A loss touches no model, device or collective."""
+"""The interface of a loss: its inputs, and what it declares. A loss never handles a model, a device or a rank."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from halotune.settings import Checked, Feedback, Head, limited
 
 @dataclass(frozen=True)
 class Scores:
-    """Some rows of a step. For a paired loss they alternate: chosen, rejected, chosen, rejected."""
+    """The rows of a batch or micro-batch. For a paired loss they alternate: chosen, rejected, chosen, ..."""
 
     token_logp: Tensor
     """[tokens]: the policy's log-probability of each scored token, row after row."""
@@ -29,13 +29,13 @@ class Scores:
     score: Tensor
     """[rows]: from the data. A pair or a label counts as 1 and 0."""
     advantage: Tensor
-    """[rows]: the score, standardised among all replies to its prompt. Only for feedback = "scores"."""
+    """[rows]: the score, standardized among all replies to its prompt. Only for feedback = "scores"."""
     z: Tensor
     """The whole step's KL estimate: a scalar with no gradient."""
 
     @property
     def token_r(self) -> Tensor:
-        """[tokens]: the policy's log-probability less the reference's. Clamped under humanline."""
+        """[tokens]: the policy's log-probability minus the reference's. Clamped under humanline."""
         if self.log_ratios is None:
             raise UsageError("The loss reads a log-ratio, but sets needs_reference = False.")
         return self.log_ratios
@@ -95,20 +95,17 @@ class Loss(Checked):
         return self
 
     def explain(self, n_desirable: int, n_undesirable: int) -> Iterable[str]:
-        """Lines that tell the user what `fitted_to` chooses, and why."""
+        """Log lines that explain what `fitted_to` chooses, and why."""
         return ()
 
     @property
     def name(self) -> str:
-        return self.title or type(self).__name__.lower()
+        return type(self).__name__.lower() if self.title is None else self.title
 
 
 @dataclass(frozen=True, kw_only=True)
 class Unnamed(Loss):
-    """Stands in where a mode needs no loss, and none was given."""
+    """A placeholder for the modes that need no loss."""
 
     feedback = "labels"
-
-    @property
-    def name(self) -> str:
-        return ""
+    title = ""

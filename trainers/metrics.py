@@ -1,24 +1,25 @@
-"""Writes figures to metrics.jsonl, and to wandb if asked."""
+"""Writes metrics to metrics.jsonl, and to wandb if asked."""
 
 import json
 import math
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from halotune.core.atomic import atomic_path
 from halotune.core.errors import UsageError, first_line
 from halotune.settings import WandbSettings
 
 
-class MetricsLog:
+class MetricsLog(AbstractContextManager["MetricsLog"]):
     def __init__(self, path: Path | None, last_step: int) -> None:
-        """A resume takes the steps after `last_step` again, so their lines go. Without a path, nothing is written."""
+        """Drops the lines after `last_step`, since a resume repeats those steps. Without a path, it writes nothing."""
         if path and path.exists():
             lines = path.read_bytes().splitlines() if last_step else []
-            with atomic_path(path) as draft:
-                draft.write_bytes(b"".join(line + b"\n" for line in lines if _step_of(line) <= last_step))
+            with atomic_path(path) as temporary:
+                temporary.write_bytes(b"".join(line + b"\n" for line in lines if _step_of(line) <= last_step))
         self.file = path and path.open("ab")
         self.wandb_run: Any = None
 
@@ -55,9 +56,6 @@ class MetricsLog:
         if self.file:
             os.fsync(self.file.fileno())
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, error_type: object, *_: object) -> None:
         if self.file:
             self.file.close()
@@ -66,13 +64,13 @@ class MetricsLog:
 
 
 def _step_of(line: bytes) -> float:
-    """Infinite for a line that a crash or a copy has cut short."""
+    """Infinite for a line that a crash or a copy has truncated."""
     try:
         return float(json.loads(line)["step"])
     except (ValueError, KeyError, TypeError):
         return math.inf
 
 
-def as_json(figures: Mapping[str, float]) -> dict[str, float | None]:
+def as_json(metrics: Mapping[str, float]) -> dict[str, float | None]:
     """JSON has no NaN or infinity."""
-    return {name: value if math.isfinite(value) else None for name, value in figures.items()}
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}

@@ -58,14 +58,12 @@ class ReferenceTable:
         ends = self.world.gather(self._saved_ends())[0]
         is_fp32 = retry.engine.backend.policy.scorer.dtype == torch.float32
         path = self.values_path if self.world.is_first else Path(os.devnull)
-        with (
-            path.open("ab") as file,
-            Progress("Scoring the reference", self.n_steps + 1, "steps", len(ends)) as progress,
-        ):
+        n_entries = self.n_steps + 1
+        with path.open("ab") as file, Progress("Scoring the reference", n_entries, "steps", len(ends)) as progress:
             if self.world.is_first:
                 file.truncate(4 * (ends[-1] if ends else 0))
             last_save, passes = time.monotonic(), self._passes(len(ends), is_fp32)
-            while len(ends) <= self.n_steps and not should_stop():
+            while len(ends) < n_entries and not should_stop():
                 values = torch.cat([logps_of(retry.score(rows)) for rows in passes])
                 passes = self._passes(len(ends) + 1, is_fp32)
                 retry.engine.prepare(*passes)
@@ -77,7 +75,7 @@ class ReferenceTable:
                 progress.advance()
             self._save(file, ends)
         self.world.wait()
-        return len(ends) > self.n_steps
+        return len(ends) >= n_entries
 
     def open(self) -> None:
         sampler, n_scored = self.data.plan, self.data.corpus.rows["n_scored"]

@@ -1,4 +1,4 @@
-"""Everything that a resume needs besides tensors. The place in the data and the schedule follow from `step`."""
+"""What a checkpoint stores besides tensors. The position in the data and in the schedule follows from `step`."""
 
 from dataclasses import dataclass, field
 
@@ -9,23 +9,15 @@ class State:
     loss_scale: float = 1.0
     steps_at_this_scale: int = 0
     skipped_steps: int = 0
-    good_step: int = 0
-    """The last after which the weights were seen to be about as good as at the start, or better."""
-    suspect_steps: int = 0
-    """How many in a row have looked as if the run had diverged."""
-    lr_factor: float = 1.0
-    """What the plateau schedule has cut the rate to."""
+    good_step: int = 0  # The last step after which the weights were measured to be about as good as at the start.
+    suspect_steps: int = 0  # How many consecutive steps have looked like divergence.
+    lr_factor: float = 1.0  # The plateau schedule's multiplier.
     best_step: int | None = None
-    best_figure: float | None = None
+    best_figure: float | None = None  # The best value of `eval_metric`.
     evaluations_since_best: int = 0
     stopped_early: bool = False
-    is_evaluation_due: bool = False
-    """Whether the run ended because this step's evaluation could not be taken."""
-    next_reference: list[float] = field(default_factory=list)
-    """Under humanline: the next step's rows, as the policy scored them before its last update."""
-    next_reference_tokens: str | None = None
-    """A digest of the tokens that those scores are of."""
-    evaluated_tokens: str | None = None
-    """A digest of the tokens that `evaluations` are of."""
-    evaluations: dict[str, dict[str, float]] = field(default_factory=dict)
-    """The first, best and last."""
+    is_evaluation_due: bool = False  # The run stopped because this step's evaluation failed.
+    next_reference: list[float] = field(default_factory=list)  # Humanline's log-probabilities for the next batch.
+    next_reference_tokens: str | None = None  # A digest of that batch.
+    evaluated_tokens: str | None = None  # A digest of the held-out batch.
+    evaluations: dict[str, dict[str, float]] = field(default_factory=dict)  # Under "first", "best" and "last".

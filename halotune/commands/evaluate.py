@@ -1,4 +1,4 @@
-"""mode=eval: a model's held-out figures, beside those of its reference."""
+"""mode=eval: a model's held-out metrics, next to those of its reference."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -48,7 +48,7 @@ _USUAL_LOSS: dict[Kind, Loss] = {Kind.DEMONSTRATION: SFT(), Kind.BINARY: KTO(), 
 
 
 def evaluate(given: Settings, world: World, arguments: Sequence[str] = ()) -> float | None:
-    """Returns `eval_metric`. Every process must enter."""
+    """Returns `eval_metric`. This is a collective: call it on every rank."""
     if not given.n_eval_examples:
         raise UsageError("n_eval_examples=0 leaves nothing to evaluate.")
     splits = open_splits(given, bare_prompts=True)
@@ -56,16 +56,13 @@ def evaluate(given: Settings, world: World, arguments: Sequence[str] = ()) -> fl
     given = given if given.loss.name else replace(given, loss=_USUAL_LOSS.get(kind, given.loss))
     preprocessor = Preprocessor.of(given, date.today())
     source = preprocessor.source
-    reference = find_reference(given, source) or _start_of_its_run(source)
+    reference = find_reference(given, source) or _initial_model_of(source)
     settings = with_backend(resolved(given, preprocessor, world.device), source, world)
 
     history = history_of(given)
     log(f"Model: {source.adapter or source.base}")
     if (not history or history.lacks_last_run) and any(split.side == SplitName.EITHER for split in splits):
-        log(
-            f"test_fraction={settings.test_fraction:g} of the data is held out. test_datasets=[FILE] takes a "
-            "whole file."
-        )
+        log(f"test_fraction={given.test_fraction:g} of the data is held out. test_datasets=[FILE] takes a whole file.")
     data = None if kind is Kind.PROMPT else _prepare(settings, preprocessor, history)
     if data:
         counts = data.report["train" if data.report["train"]["examples"] else "test"]
@@ -79,22 +76,18 @@ def evaluate(given: Settings, world: World, arguments: Sequence[str] = ()) -> fl
     if settings.labelers and not (reference or settings.opponent):
         raise UsageError("A win rate needs something to win against. Set opponent=MODEL, or opponent=data.")
 
-    identity = identity_of(
-        settings, source, reference, data.corpus.digest if data else "", preprocessor.encoder.template.source
-    )
-    identity |= {
-        "the held-out rows": digest(data.evaluation.rows.tolist() if data and data.evaluation else []),
-        **(replies.identity if replies else {}),
-    }
-    run = Run.named(settings, preprocessor.name, identity)
-    trial = _Trial(settings, source, reference, data, replies, run.folder, world)
-    summary = run.execute(trial.run, world, arguments)
-    _conclude(summary, run.folder)
+    data_digest = data.corpus.digest if data else ""
+    identity = identity_of(settings, source, reference, data_digest, preprocessor.encoder.template.source)
+    identity["the held-out rows"] = digest(data.evaluation.rows.tolist() if data and data.evaluation else [])
+    run = Run.named(settings, preprocessor.name, identity | (replies.identity if replies else {}))
+    comparison = _Comparison(settings, source, reference, data, replies, run.folder, world)
+    summary = run.execute(comparison.run, world, arguments)
+    _print_results(summary, run.folder)
     return summary["eval_after"].get(settings.eval_metric)
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _Comparison:
     settings: Settings
     source: ModelSource
     reference: ModelSource | None
@@ -109,33 +102,36 @@ class _Trial:
         evaluation = make_evaluation(self.settings, data) if data else None
         if replies:
             replies.sample_opponent(self.world, journals, should_stop)
-        theirs, their_replies = self._try(self.reference, evaluation, "reference", should_stop)
-        ours, our_replies = self._try(self.source, evaluation, "model", should_stop)
+        reference_outputs, reference_replies = self._run_model(self.reference, evaluation, "reference", should_stop)
+        outputs, model_replies = self._run_model(self.source, evaluation, "model", should_stop)
 
         before: Metrics = {}
         after: Metrics = {}
         if evaluation:
-            logps = logps_of(theirs if self.reference else ours).cpu().numpy()
-            before, after = evaluation.metrics(theirs, logps) if self.reference else {}, evaluation.metrics(ours, logps)
+            logps = logps_of(reference_outputs if self.reference else outputs).cpu().numpy()
+            before, after = (
+                evaluation.metrics(reference_outputs, logps) if self.reference else {},
+                evaluation.metrics(outputs, logps),
+            )
         if replies:
-            replies.opponents = replies.opponents or their_replies
-            after |= replies.figures(our_replies, self.world, journals, should_stop)
-            if their_replies and replies.text_metrics:
-                before |= replace(replies, labeler=None).figures(their_replies, self.world, journals)
+            replies.opponents = replies.opponents or reference_replies
+            after |= replies.figures(model_replies, self.world, journals, should_stop)
+            if reference_replies and replies.text_metrics:
+                before |= replace(replies, labeler=None).figures(reference_replies, self.world, journals)
         summary = {
-            "examples": len(data.evaluation.examples) if data and data.evaluation else len(our_replies),
+            "examples": len(data.evaluation.examples) if data and data.evaluation else len(model_replies),
             "reference": self.reference and (self.reference.settings.load_from or self.reference.base),
             "eval_before": as_json(before),
             "eval_after": as_json(after),
         }
         if self.world.is_first:
-            self._write(summary, {"Reference": their_replies, "Model": our_replies})
+            self._write(summary, {"Reference": reference_replies, "Model": model_replies})
         return summary
 
-    def _try(
+    def _run_model(
         self, source: ModelSource | None, evaluation: Evaluation | None, name: str, should_stop: Callable[[], bool]
     ) -> tuple[torch.Tensor, list[Sample]]:
-        """Its outputs for the held-out rows, and its replies."""
+        """Returns the model's outputs for the held-out rows, and its generated replies."""
         outputs = torch.zeros(0)
         if not source:
             return outputs, []
@@ -160,7 +156,7 @@ class _Trial:
 
 
 def _kind_of(splits: list[Split]) -> Kind:
-    """Of the held-out rows. A few may lack a reply."""
+    """The kind of the held-out rows, ignoring any that lack a reply."""
     items = (item for split in splits if split.side != SplitName.TRAIN for _, item in split)
     kinds = (item.kind for item in items if isinstance(item, Example))
     return next((kind for kind in kinds if kind is not Kind.PROMPT), Kind.PROMPT)
@@ -171,14 +167,14 @@ def _prepare(settings: Settings, preprocessor: Preprocessor, history: History | 
     corpus = load_corpus(settings, open_splits(settings), preprocessor.encoder, preprocessor.limits)
     data = prepare_dataset(settings, corpus, preprocessor.limits, source.max_positions, history)
     check_model_has_tokens(source, corpus)
-    if not history:  # Whatever this model was trained on, it may not have been this data's training side.
+    if not history:  # The model may never have seen this data's train split.
         data.report["test"]["shared_prompts"] = 0
     elif shared := data.report["test"]["shared_prompts"]:
-        log(f"The model trained on {shared:,} of these prompts, or on their conversations, which flatters it.")
+        log(f"The model trained on {shared:,} of these prompts, or on their conversations, which inflates its metrics.")
     return data
 
 
-def _start_of_its_run(source: ModelSource) -> ModelSource | None:
+def _initial_model_of(source: ModelSource) -> ModelSource | None:
     run = run_that_made(Path(source.settings.load_from)) if source.settings.load_from else None
     if not run:
         return None
@@ -188,21 +184,19 @@ def _start_of_its_run(source: ModelSource) -> ModelSource | None:
         start = find_model(then, source.head)
         check_is_start_of(run, start)
     except UsageError as error:
-        raise UsageError(
-            f"{error}\nThat is the model that this one is compared with. Or set model.reference."
-        ) from None
+        raise UsageError(f"{error}\nThat model is the reference. To use another, set model.reference.") from None
     return start
 
 
-def _conclude(summary: Summary, folder: RunFolder) -> None:
+def _print_results(summary: Summary, folder: RunFolder) -> None:
     before, after = summary["eval_before"], summary["eval_after"]
     log(f"\nOn {summary['examples']:,} held-out examples:\n  {'':<20} {'reference' * bool(before):>10} {'model':>10}")
     for name in after:
-        cells = (f"{figures[name]:10.4f}" if figures.get(name) is not None else " " * 10 for figures in (before, after))
+        cells = (f"{column[name]:10.4f}" if column.get(name) is not None else " " * 10 for column in (before, after))
         log(f"  {name.removeprefix('eval/'):<20} {' '.join(cells)}")
     if not summary["reference"] and "eval/accuracy" in after:
         log(
-            "There is no model.reference, so a figure that needs one compares the model with itself. To evaluate "
+            "There is no model.reference, so a metric that needs one compares the model with itself. To evaluate "
             "a run, set model.load_from=runs/NAME."
         )
     log(f"Report: {folder.path / REPORT}")

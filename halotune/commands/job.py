@@ -1,4 +1,4 @@
-"""Everything that is settled before any weights load: the model's description, the data, and what `auto` means."""
+"""Everything that is resolved before any weights load: the model's config, the data and the `auto` settings."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -42,20 +42,18 @@ class Job(Run):
     """A training run, with its settings resolved."""
 
     source: ModelSource
-    reference: ModelSource | None
-    """None where the reference is the starting policy."""
+    reference: ModelSource | None  # None if the reference is the initial policy.
     data: Dataset
     evaluation: Evaluation | None
     replies: HeldOutReplies | None
     make_optimizer: MakeOptimizer
     exporter: Exporter
     today: date
-    notes: list[str]
-    """What the loss made of the data, and what is taken over from an earlier run."""
+    notes: list[str]  # Log lines on what was inferred from the data or inherited from an earlier run.
 
 
 def plan_job(given: Settings, device: torch.device, today: date | None = None) -> Job:
-    """An adapter goes on training on a base that is quantized as it was before."""
+    """When an adapter is trained further, its base is quantized as it was in the earlier run."""
     start = given.model.load_from
     bits = quantization_of(Path(final_in(start)).expanduser()) if start and not given.model.quantization else None
     if not bits:
@@ -67,7 +65,7 @@ def plan_job(given: Settings, device: torch.device, today: date | None = None) -
 
 
 def _began_unquantized(job: Job, given: Settings) -> bool:
-    """Up to 0.2.0 such a run did, and it must end on the weights that it began on."""
+    """Releases up to 0.2.0 left that base unquantized, and a run that they began must finish the same way."""
     identity = job.identity | {"model.quantization": None}
     folder = Run.named(replace(job.settings, exp_name=given.exp_name), job.source.name, identity).folder
     return folder.record().get("identity") == identity and not (given.overwrite or folder.is_finished())
@@ -110,18 +108,18 @@ def _plan(given: Settings, device: torch.device, today: date | None) -> Job:
 
         settings = Run.named(settings, preprocessor.name, identity).settings
         notes = list(given.loss.explain(data.report["train"]["desirable"], data.report["train"]["undesirable"]))
-        notes += [f"The critic goes on from {source.critic}."] if source.critic else []
+        notes += [f"The critic is loaded from {source.critic}."] if source.critic else []
         if data.sides.digest and not data.report["test"]["examples"]:
             notes.append(
-                "No row can be held out: an earlier run may have trained on them, or they are of too few conversations "
-                "or groups. To evaluate, set test_datasets."
+                "No row can be held out: an earlier run may have trained on them, or they come from "
+                "too few conversations or groups. To evaluate, set test_datasets."
             )
         parts = (data, evaluation, replies, make_optimizer, exporter, preprocessor.today, notes)
         return Job(settings, identity, source, reference, *parts)
 
     job = None
     if _may_have_begun_by_prompt(given, corpus, history):
-        with suppress(UsageError):  # Then no run began so.
+        with suppress(UsageError):  # Then no earlier run can have used this split.
             job = job_with(by_prompt=True)
     if not job or job.folder.record().get("identity") != job.identity:
         job = job_with(by_prompt=False)
@@ -130,11 +128,11 @@ def _plan(given: Settings, device: torch.device, today: date | None) -> Job:
 
 
 def _may_have_begun_by_prompt(given: Settings, corpus: Corpus, history: History | None) -> bool:
-    """A run by a release up to 0.2.0 keeps its split, on which its name depends too."""
+    """Releases up to 0.2.0 split by prompt. Their runs keep that split, which their names also depend on."""
     root = Path(given.cache_dir).expanduser()
     folders = [root / given.exp_name] if given.exp_name else root.glob(f"{given.loss.name}-*")
     for folder in () if given.overwrite or "group" in given.columns else folders:
-        with suppress(UsageError):  # Another run's damage is no concern of this one.
+        with suppress(UsageError):  # Ignore other runs' corrupt files.
             identity = RunFolder(folder).record().get("identity", {})
             if identity.get("the data") == corpus.digest and _SPLIT not in identity:
                 return split_rows(corpus.rows, corpus.links, given, history).digest is not None
@@ -164,8 +162,7 @@ def _check_adapter(source: ModelSource) -> None:
 
 
 def check_model_has_tokens(source: ModelSource, corpus: Corpus) -> None:
-    highest = corpus.highest_token
-    if highest >= source.n_token_rows:
+    if (highest := corpus.highest_token) >= source.n_token_rows:
         raise UsageError(
             f"The data holds the token {source.tokenizer.convert_ids_to_tokens(highest)} (id {highest}), but the model "
             f"has only {source.n_token_rows} tokens. Use the model's own tokenizer, or list it in model.added_tokens."

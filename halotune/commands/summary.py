@@ -1,4 +1,4 @@
-"""What a run says about itself, when it starts and when it ends."""
+"""What a training run prints when it starts and ends, and its summary.json."""
 
 from typing import Any
 
@@ -19,27 +19,24 @@ from halotune.trainers.state import State
 
 def describe_job(job: Job) -> None:
     settings = job.settings
-    for side, counts in job.data.report.items():
-        notes = [
-            f"{counts[name]:,} {name}" for name in ("pairs", "truncated", "duplicates", "contradictory") if counts[name]
-        ]
+    for split, counts in job.data.report.items():
+        names = ("pairs", "truncated", "duplicates", "contradictory")
+        notes = [f"{counts[name]:,} {name}" for name in names if counts[name]]
         notes += [f"{count:,} dropped for {reason}" for reason, count in counts["dropped"].items()]
-        log(f"{side.capitalize()} data: " + ", ".join([f"{counts['examples']:,} examples", *notes]))
+        log(f"{split.capitalize()} data: " + ", ".join([f"{counts['examples']:,} examples", *notes]))
     if shared := job.data.report["test"]["shared_prompts"]:
         log(
             f"{shared:,} prompts are in both the training and the test data, or in a conversation that is, "
-            "so held-out figures may flatter the model."
+            "so held-out metrics may be too optimistic."
         )
     if job.data.unused_columns:
         log(f"Columns that are not used: {', '.join(map(repr, job.data.unused_columns))}")
     for note in job.notes:
         log(note)
     if not job.evaluation:
-        log("Nothing is evaluated, so there will be no held-out figures.")
-    log(
-        f"Training {job.source.adapter_type or 'all weights'} with {settings.loss.name}: "
-        f"{len(job.data.plan):,} steps, peak lr {settings.lr:g}"
-    )
+        log("Nothing is evaluated, so there will be no held-out metrics.")
+    trained = job.source.adapter_type or "all weights"
+    log(f"Training {trained} with {settings.loss.name}: {len(job.data.plan):,} steps, peak lr {settings.lr:g}")
 
 
 def announce(job: Job, engine: Engine) -> None:
@@ -56,7 +53,7 @@ def announce(job: Job, engine: Engine) -> None:
 def conclude(
     job: Job, active: ActiveRun, engine: Engine, state: State, saved: Saved, held: list[dict[str, int]]
 ) -> None:
-    """Every process must enter."""
+    """This is a collective: call it on every rank."""
     world, policy = engine.world, engine.backend.policy
     keeps_best = job.settings.early_stopping_patience and state.best_step
     first, final = state.evaluations.get("first", {}), state.evaluations.get("best" if keeps_best else "last", {})
@@ -94,7 +91,7 @@ def conclude(
     if first and final and not is_better("eval/loss", final["eval/loss"], first["eval/loss"]):
         log("The held-out loss did not improve. docs/troubleshooting.md lists what to try.")
     if is_degraded(first, final):
-        log("The held-out perplexity rose over tenfold, so the model's text may be ruined. Read some, and lower lr.")
+        log("The held-out perplexity rose over tenfold, so the model's text may be ruined. Check it, and lower lr.")
     log(f"Model ({summary['saved_dtype']}): {job.folder.path / 'FINAL'}")
     if (job.folder.path / "adapter").exists():
         log(f"Adapter: {job.folder.path / 'adapter'}")

@@ -1,4 +1,4 @@
-"""A training run from start to end."""
+"""mode=train: a training run from start to end."""
 
 import time
 from collections import deque
@@ -30,6 +30,7 @@ from halotune.trainers.batches import CorpusBatches
 from halotune.trainers.checkpoints import Checkpoints
 from halotune.trainers.divergence import Divergence
 from halotune.trainers.engine import memory
+from halotune.trainers.engine.backend_choice import backend_class
 from halotune.trainers.engine.engine import Engine
 from halotune.trainers.engine.loading import load_for_scoring, load_for_training, with_backend
 from halotune.trainers.loop import FIRST_LOSS_SCALE, Trainer
@@ -37,12 +38,12 @@ from halotune.trainers.metrics import MetricsLog
 from halotune.trainers.reference import LaggedReference, ReferenceTable
 from halotune.trainers.state import State
 
-# Work that took longer than this is saved once more before the export, in case that is killed.
+# If more training time than this is unsaved, a checkpoint is written before the export, in case that is killed.
 SECONDS_WORTH_SAVING = 5 * 60
 
 
 def train(settings: Settings, world: World, arguments: Sequence[str] = ()) -> float | None:
-    """Returns the saved model's `eval_metric`, if it was evaluated. Every process must enter."""
+    """Returns the saved model's `eval_metric`, if it was evaluated. This is a collective: call it on every rank."""
     job = plan_job(settings, world.device)
     if len({digest(identity) for identity in world.gather(job.identity)}) > 1:
         raise UsageError("The processes see different data, models or settings. Give every node the same files.")
@@ -57,10 +58,12 @@ def train(settings: Settings, world: World, arguments: Sequence[str] = ()) -> fl
                     "checkpoint with mode=export, or train it again with overwrite=true."
                 )
             return job.folder.figure(settings.eval_metric)
-        _check_has_not_failed(job, world)
-        _check_evaluates_alike(job)
+        checkpoints = Checkpoints(job.folder.checkpoints, world, settings.keep_checkpoints)
+        if not settings.overwrite:
+            _check_can_resume(job, checkpoints)
         try:
-            _train(job, active, arguments)
+            with backend_class(job.settings.distributed, is_trained=True).environment():
+                _train(job, active, checkpoints, arguments)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -70,35 +73,68 @@ def train(settings: Settings, world: World, arguments: Sequence[str] = ()) -> fl
     return job.folder.figure(settings.eval_metric) if world.is_first else None
 
 
-def _check_has_not_failed(job: Job, world: World) -> None:
-    if job.settings.overwrite:
-        return
-    if failure := Checkpoints(job.folder.checkpoints, world, job.settings.keep_checkpoints).failure():
+def _check_can_resume(job: Job, checkpoints: Checkpoints) -> None:
+    if failure := checkpoints.failure():
         raise TrainingError(
             f"{job.folder.path} has failed, so it is not resumed. overwrite=true starts it over.\n{failure['message']}"
         )
-
-
-def _check_evaluates_alike(job: Job) -> None:
-    """It does not change the weights, so it is no part of the identity; but the reference has scored those rows."""
-    then, now = job.folder.config().get("n_eval_examples", job.settings.n_eval_examples), job.settings.n_eval_examples
-    n_held_out = job.data.report["test"]["examples"]
-    if (
-        min(then, n_held_out) != min(now, n_held_out)
-        and now
-        and job.settings.loss.needs_reference
-        and not job.settings.overwrite
-    ):
+    # n_eval_examples is not part of the run's identity, but the reference has already scored those rows.
+    now, n_held_out = job.settings.n_eval_examples, job.data.report["test"]["examples"]
+    then = job.folder.config().get("n_eval_examples", now)
+    if now and min(then, n_held_out) != min(now, n_held_out) and job.settings.loss.needs_reference:
         raise UsageError(
-            f"{job.folder.path} began with n_eval_examples={then}, and figures on other rows would not compare. "
-            "Resume it with that, and use mode=eval afterwards."
+            f"{job.folder.path} began with n_eval_examples={then}, and metrics on other rows would not be comparable. "
+            "Resume it with that value, and use mode=eval afterwards."
         )
 
 
-def _train(job: Job, active: ActiveRun, arguments: Sequence[str]) -> None:
+def _train(job: Job, active: ActiveRun, checkpoints: Checkpoints, arguments: Sequence[str]) -> None:
     settings, folder, world = job.settings, job.folder, active.world
-    # A named reference is scored and gone before the policy loads, so the two never share the memory.
+    # A separate reference model is scored and freed before the policy loads, so the two are never in memory together.
     engine = load_for_scoring(job.reference, settings, world) if job.reference else _load_policy(job, world)
+    _start(job, active, arguments)
+    announce(job, engine)
+    checkpoint = checkpoints.newest()
+    state = checkpoints.state_of(checkpoint) if checkpoint else State(loss_scale=FIRST_LOSS_SCALE)
+    with (
+        _report_on_failure(folder) if world.is_first else nullcontext(),
+        StopRequest(world) as should_stop,
+        MetricsLog(folder.metrics if world.is_first else None, state.step) as metrics_log,
+    ):
+        metrics_log.mirror_to_wandb(settings.wandb, folder.path, folder.record()["id"], as_dict(settings))
+        table = _score_reference(job, engine, should_stop) if settings.loss.needs_reference else None
+        if job.reference:
+            del engine
+            engine = _load_policy(job, world)
+        replies = RunReplies(job.replies, engine.backend, folder)
+        replies.before_training(should_stop)
+        retry = memory.OutOfMemoryRetry(engine, settings.model.activation_checkpointing == "auto")
+        batches = CorpusBatches(job.data.corpus, job.data.plan)
+        trainer = Trainer(
+            settings=settings,
+            loss=settings.loss,
+            humanline=settings,
+            max_grad_norm=settings.model.max_grad_norm,
+            batches=batches,
+            reference=LaggedReference(table, batches, retry, state) if table and settings.humanline else table,
+            retry=retry,
+            evaluation=job.evaluation,
+            measure_replies=replies.measure,
+            divergence=Divergence(settings.loss, settings, batches.get(0), retry, state),
+            checkpoints=checkpoints,
+            metrics_log=metrics_log,
+            should_stop=should_stop,
+            state=state,
+        )
+        if checkpoint:  # Only now, since everything above needs the initial weights.
+            checkpoints.load(checkpoint, engine.backend)
+            log(f"Resuming after step {state.step}, from {checkpoint}.")
+        trainer.train()
+        _finish(job, active, trainer, replies)
+
+
+def _start(job: Job, active: ActiveRun, arguments: Sequence[str]) -> None:
+    folder, world = job.folder, active.world
     world.wait()
     active.start(job.today, arguments)
     if world.is_first:
@@ -109,62 +145,25 @@ def _train(job: Job, active: ActiveRun, arguments: Sequence[str]) -> None:
     world.wait()
     if not folder.record():
         raise UsageError(f"{folder.path} is not on a file system that every node shares. Set cache_dir to one that is.")
-    announce(job, engine)
 
-    checkpoints = Checkpoints(folder.checkpoints, world, settings.keep_checkpoints)
-    checkpoint = checkpoints.newest()
-    state = checkpoints.state_of(checkpoint) if checkpoint else State(loss_scale=FIRST_LOSS_SCALE)
-    with (
-        _reporting_an_early_end(folder) if world.is_first else nullcontext(),
-        StopRequest(world) as should_stop,
-        MetricsLog(folder.metrics if world.is_first else None, state.step) as metrics_log,
-    ):
-        metrics_log.mirror_to_wandb(settings.wandb, folder.path, folder.record()["id"], as_dict(settings))
-        table = _reference_table(job, engine, should_stop) if settings.loss.needs_reference else None
-        if job.reference:
-            del engine
-            engine = _load_policy(job, world)
-        replies = RunReplies(job.replies, engine.backend, folder)
-        replies.before_training(should_stop)
-        retry = memory.OutOfMemoryRetry(engine, settings.model.activation_checkpointing == "auto")
-        batches = CorpusBatches(job.data.corpus, job.data.plan)
-        divergence = Divergence(settings.loss, settings, batches.get(0), retry, state)
-        if checkpoint:  # Only now: the reference is the policy as it started.
-            checkpoints.load(checkpoint, engine.backend)
-            log(f"Resuming after step {state.step}, from {checkpoint}.")
 
-        reference = LaggedReference(table, batches, retry, state) if table and settings.humanline else table
-        trainer = Trainer(
-            settings,
-            settings.loss,
-            settings,
-            settings.model.max_grad_norm,
-            batches,
-            reference,
-            retry,
-            job.evaluation,
-            replies.measure,
-            divergence,
-            checkpoints,
-            metrics_log,
-            should_stop,
-            state,
-        )
-        trainer.train()
-        if world.any(time.monotonic() - trainer.last_checkpoint > SECONDS_WORTH_SAVING):
-            trainer.save()
-        held = world.gather(engine.backend.values_held())
-        engine.backend.release_optimizer()
-        return_freed_memory()
-        if settings.early_stopping_patience and state.best_step not in (None, state.step):
-            checkpoints.load_best(state.best_step or 0, engine.backend)
-        saved = _export(job, engine.backend)
-        replies.after_training((state.best_step if settings.early_stopping_patience else None) or state.step)
-        conclude(job, active, engine, state, saved, held)
+def _finish(job: Job, active: ActiveRun, trainer: Trainer, replies: RunReplies) -> None:
+    state, backend = trainer.state, trainer.backend
+    if active.world.any(time.monotonic() - trainer.last_checkpoint > SECONDS_WORTH_SAVING):
+        trainer.save()
+    held = active.world.gather(backend.values_held())
+    backend.release_optimizer()
+    return_freed_memory()
+    best_step = state.best_step if job.settings.early_stopping_patience else None
+    if best_step and best_step != state.step:
+        trainer.checkpoints.load(trainer.checkpoints.best(best_step), backend)
+    saved = _export(job, backend)
+    replies.after_training(best_step or state.step)
+    conclude(job, active, trainer.engine, state, saved, held)
 
 
 @contextmanager
-def _reporting_an_early_end(folder: RunFolder) -> Iterator[None]:
+def _report_on_failure(folder: RunFolder) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -175,16 +174,15 @@ def _reporting_an_early_end(folder: RunFolder) -> Iterator[None]:
 
 
 def _load_policy(job: Job, world: World) -> Engine:
-    return load_for_training(
-        job.source, job.settings, world, job.data, job.make_optimizer, job.exporter.template_tokens
-    )
+    tokens = job.exporter.template_tokens
+    return load_for_training(job.source, job.settings, world, job.data, job.make_optimizer, tokens)
 
 
-def _reference_table(job: Job, engine: Engine, should_stop: Callable[[], bool]) -> ReferenceTable:
+def _score_reference(job: Job, engine: Engine, should_stop: Callable[[], bool]) -> ReferenceTable:
     n_steps = 1 if job.settings.humanline else len(job.data.plan)
     table = ReferenceTable(job.data, job.folder.reference, engine.world, n_steps, is_policy=job.reference is None)
     if not table.fill(memory.OutOfMemoryRetry(engine), should_stop):
-        raise Stopped("Stopped while scoring the reference. What is scored is saved, and the same command resumes.")
+        raise Stopped("Stopped while scoring the reference. Its progress is saved, and the same command resumes.")
     table.open()
     return table
 
@@ -193,12 +191,10 @@ def _export(job: Job, backend: Backend) -> Saved:
     def trained() -> Iterator[tuple[str, torch.Tensor]]:
         model = backend.policy.model
         for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
-            if name in backend.weights or "default" in name.split("."):  # peft's name for what is the adapter's.
+            if name in backend.weights or "default" in name.split("."):  # peft's name for the adapter.
                 yield name, backend.whole(tensor)
 
-    saved = None
-    if backend.world.is_first:
-        saved = write_final(job.exporter, backend.policy, trained(), job.folder)
-    else:
-        deque(trained(), maxlen=0)  # Each tensor is gathered in turn, and only the first process keeps it.
+    tensors = trained()
+    saved = write_final(job.exporter, backend.policy, tensors, job.folder) if backend.world.is_first else None
+    deque(tensors, maxlen=0)  # The other ranks must join the gathering of each tensor.
     return backend.world.gather(saved)[0]

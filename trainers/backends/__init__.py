@@ -1,1 +1,1 @@
-"""Where the weights live, and how gradients are combined and applied."""
+"""Backends: where the weights live, and how gradients are reduced and applied."""

@@ -1,4 +1,4 @@
-"""Every process holds the whole model, and gradients are averaged once a step."""
+"""torch's DDP: every rank holds the whole model, and gradients are reduced once per step."""
 
 import inspect
 import re
@@ -17,15 +17,13 @@ class DDP(Backend):
     name = "ddp"
 
     def start_training(self, reaches_every_weight: bool) -> None:
-        """Looking for unused weights costs time each step, so it is done only where there can be some."""
+        """`find_unused_parameters` slows every step, so it is on only if some parameters can be unused."""
         has_expert_modules = any(re.search(r"experts\.\d", name) for name in self.weights)
-        takes = inspect.signature(DistributedDataParallel).parameters
-        buffers: dict[str, Any] = {
-            "forward_sync_buffers" if "forward_sync_buffers" in takes else "broadcast_buffers": False
-        }
+        is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        buffers: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
         self.module = DistributedDataParallel(
             self.module,
-            init_sync=False,  # Every process loaded the same weights, and seeded its adapter alike.
+            init_sync=False,  # Every rank loaded the same weights, and used the same seed for its adapter.
             gradient_as_bucket_view=True,
             find_unused_parameters=has_expert_modules or not reaches_every_weight,
             **buffers,
@@ -35,9 +33,8 @@ class DDP(Backend):
         return self.module(batch) if torch.is_grad_enabled() else self.policy.scorer(batch)
 
     def microbatch(self, is_last: bool) -> AbstractContextManager[Any]:
-        return (
-            self.module.no_sync() if isinstance(self.module, DistributedDataParallel) and not is_last else nullcontext()
-        )
+        defers_sync = isinstance(self.module, DistributedDataParallel) and not is_last
+        return self.module.no_sync() if defers_sync else nullcontext()  # type: ignore[operator]
 
     def discard_gradients(self) -> None:
         self.optimizer.zero_grad(set_to_none=False)  # They live in DDP's buckets; new ones would be a second copy.

@@ -19,37 +19,31 @@ class FSDP(Backend):
 
     def _place(self) -> nn.Module:
         world, scorer = self.world, self.policy.scorer
-        self.n_shards = world.local_size if self.placement.shard_within_node else world.size
+        self.n_shards = world.local_size if self.settings.shard_within_node else world.size
         self.n_replicas = world.size // self.n_shards
-        layout = (
-            {"replicate": self.n_replicas, "shard": self.n_shards} if self.n_replicas > 1 else {"shard": world.size}
-        )
+        layout = ({"replicate": self.n_replicas} if self.n_replicas > 1 else {}) | {"shard": self.n_shards}
+        offload = CPUOffloadPolicy(world.device.type == "cuda") if self.settings.cpu_offload else OffloadPolicy()
         scorer.casts_weights = scorer.dtype != torch.float32
         shard = partial(
             fully_shard,
             mesh=init_device_mesh(world.device.type, tuple(layout.values()), mesh_dim_names=tuple(layout)),
-            # Also for the root, which would otherwise keep stale whole weights after a pass without gradients.
+            # Also for the root, which would otherwise keep stale unsharded weights after a pass without gradients.
             reshard_after_forward=True,
             mp_policy=MixedPrecisionPolicy(scorer.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
-            offload_policy=CPUOffloadPolicy(world.device.type == "cuda")
-            if self.placement.cpu_offload
-            else OffloadPolicy(),
+            offload_policy=offload,
         )
-        # Block by block, so that no process ever holds more than one whole block of its own.
+        # Block by block, so that a rank never holds more than one unsharded block.
         for module in [*self.policy.blocks, scorer]:
             settle(module, world.device, scorer.dtype)
             shard(module)
         return scorer
 
     @contextmanager
-    def watching_gradients(self) -> Iterator[dict[str, bool]]:
+    def record_gradients(self) -> Iterator[dict[str, bool]]:
         seen: dict[str, bool] = {}
         yield seen
-        seen |= {
-            name: bool(self.local(weight.grad).any())
-            for name, weight in self.weights.items()
-            if weight.grad is not None
-        }
+        gradients = {name: weight.grad for name, weight in self.weights.items()}
+        seen |= {name: bool(self.local(grad).any()) for name, grad in gradients.items() if grad is not None}
 
     def local(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
@@ -57,15 +51,15 @@ class FSDP(Backend):
     def whole(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to(self.world.device).full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
 
-    def assign(self, weight: nn.Parameter, whole: Tensor) -> None:
-        self.local(weight).copy_(self.local(self._like(weight, whole, stays_on_host=False)))
+    def assign(self, weight: nn.Parameter, full: Tensor) -> None:
+        self.local(weight).copy_(self.local(self._place_like(weight, full, stays_on_host=False)))
 
-    def _like(self, weight: nn.Parameter, whole: Tensor, stays_on_host: bool) -> Tensor:
-        if whole.shape != weight.shape:
-            return super()._like(weight, whole, stays_on_host)
+    def _place_like(self, weight: nn.Parameter, full: Tensor, stays_on_host: bool) -> Tensor:
+        if full.shape != weight.shape:
+            return super()._place_like(weight, full, stays_on_host)
         assert isinstance(weight, DTensor)
-        share = distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)
-        return share.to(weight.device, copy=True)
+        shard = distribute_tensor(full, weight.device_mesh, weight.placements, src_data_rank=None)
+        return shard.to(weight.device, copy=True)
 
     def _squared_norm(self, gradients: list[Tensor]) -> Tensor:
         return self.world.sum(super()._squared_norm(gradients)) / self.n_replicas

@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -26,9 +27,9 @@ def optimizer_factory(settings: OptimizerSettings) -> MakeOptimizer:
     for key in settings.optimizer_args.keys() & {"lr", "weight_decay"}:
         raise UsageError(f"optimizer_args.{key} has a setting of its own: {key}.")
     accepted = inspect.signature(optimizer_class).parameters
-    options = {"fused": True} if optimizer_class in (torch.optim.Adam, torch.optim.AdamW) else {}
+    options: dict[str, Any] = {"fused": True} if optimizer_class in (torch.optim.Adam, torch.optim.AdamW) else {}
     if "weight_decay" in accepted or settings.weight_decay:
-        options |= {"weight_decay": settings.weight_decay}  # type: ignore[dict-item]
+        options |= {"weight_decay": settings.weight_decay}
     given = {key: tuple(value) if isinstance(value, list) else value for key, value in settings.optimizer_args.items()}
     make = partial(optimizer_class, lr=1.0, **options | given)  # The schedule sets the rate before each update.
 
@@ -41,9 +42,8 @@ def optimizer_factory(settings: OptimizerSettings) -> MakeOptimizer:
             if not is_8bit(settings.optimizer):
                 optimizer.step()
     except (TypeError, ValueError, LookupError, RuntimeError) as error:
-        raise UsageError(
-            f"optimizer={settings.optimizer} cannot train a model with these settings: {first_line(error)}"
-        ) from None
+        problem = f"optimizer={settings.optimizer} cannot train a model with these settings: {first_line(error)}"
+        raise UsageError(problem) from None
     return make
 
 
@@ -52,11 +52,8 @@ def _find(name: str) -> Callable[..., Optimizer]:
     if is_8bit(name):
         require_bitsandbytes(f"optimizer={name}")
         from bitsandbytes import optim as library  # type: ignore[no-redef]
-    classes = {
-        key: value
-        for key, value in vars(library).items()
-        if isinstance(value, type) and issubclass(value, Optimizer) and value is not Optimizer
-    }
+    members = inspect.getmembers(library, inspect.isclass)
+    classes = {key: value for key, value in members if issubclass(value, Optimizer) and value is not Optimizer}
     for key, value in classes.items():
         if key.lower() == name.lower().replace("_", ""):
             return value

@@ -1,6 +1,6 @@
 """DeepSpeed's ZeRO. Stage 1 shards the optimizer, stage 2 the gradients too, and stage 3 the weights as well.
 
-DeepSpeed runs in fp32, under the same autocast and loss scale as every other back end, so the results agree.
+DeepSpeed runs in fp32, under the same autocast and loss scale as every other backend, so the results agree.
 """
 
 import logging
@@ -8,24 +8,22 @@ import math
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, ClassVar
-from unittest.mock import patch
 
 import deepspeed
-import numpy as np
 import torch
 from deepspeed import utils as fragments
 from deepspeed.utils import groups
 from torch import Tensor, nn
 
+from halotune.core.patching import patch
 from halotune.models.prepare import require_input_gradients, settle
 from halotune.models.vocabulary import token_layers
 from halotune.trainers.backends.optimizers import MakeOptimizer
-from halotune.trainers.backends.single import Backend
+from halotune.trainers.backends.single import FILLER_ROW, Backend
 
 LARGEST_BUCKET = 100_000_000
-_SHORTEST_ROW = [np.array([~0, 0], np.int32)]
 
 
 class Zero1(Backend):
@@ -34,27 +32,36 @@ class Zero1(Backend):
     module: Any
     has_state = False
 
+    @staticmethod
+    @contextmanager
+    def environment() -> Iterator[None]:
+        logger = logging.getLogger("DeepSpeed")
+        # DeepSpeed would compile its shared-memory operator, which is not needed.
+        with patch(deepspeed.ops, "__compatible_ops__", {"deepspeed_shm_comm": False}), ExitStack() as undo:
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+            undo.enter_context(warnings.catch_warnings())  # DeepSpeed calls deprecated collectives.
+            warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
+            if "LOCAL_RANK" not in os.environ:  # DeepSpeed needs it, and a single process has no launcher to set it.
+                os.environ["LOCAL_RANK"] = "0"
+                undo.callback(os.environ.pop, "LOCAL_RANK")
+            if torch.distributed.get_world_size() == 1:  # DeepSpeed caches this group, which ends with the run.
+                undo.enter_context(patch(groups, "_WORLD_GROUP", None))
+            yield
+
     def _place(self) -> nn.Module:
-        logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-        warnings.filterwarnings(
-            "ignore", category=FutureWarning, module="torch.distributed"
-        )  # About DeepSpeed's calls.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled, and is not needed.
-        os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed needs it, and no launcher has set it for one process.
-        if self.world.size == 1:  # It remembers the process group of a sweep's last run, which is gone.
-            groups._WORLD_GROUP = None
         deepspeed.init_distributed("nccl" if self.world.device.type == "cuda" else "gloo", verbose=False)
         self.n_shards = self.world.size
-        self._settle()
+        self._move_to_device()
         return self.policy.scorer
 
-    def _settle(self) -> None:
+    def _move_to_device(self) -> None:
         settle(self.policy.scorer, self.world.device, torch.float32)
 
     def _config(self) -> dict[str, Any]:
         bucket = min(LARGEST_BUCKET, 64 * self.world.size * (self.policy.n_trainable // 64 + 1))
         zero: dict[str, Any] = {"stage": self.stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
-        if self.placement.cpu_offload:
+        if self.settings.cpu_offload:
             zero["offload_optimizer"] = {"device": "cpu", "pin_memory": self.world.device.type == "cuda"}
         return {
             "train_micro_batch_size_per_gpu": 1,
@@ -87,33 +94,29 @@ class Zero1(Backend):
         return math.nan if self.module.optimizer.overflow else float(self.module.get_global_grad_norm()) / loss_scale
 
     def discard_gradients(self) -> None:
-        """Only a step that follows a whole pass clears all of DeepSpeed's buffers, so this takes one of no effect."""
+        """DeepSpeed clears all its buffers only in a step after a complete pass, so this takes a dummy step."""
         if not self.has_state:
             self._create_state()
             return
-        self._end_broken_pass()
+        # A backward pass that ran out of memory leaves gradients half reduced, and DeepSpeed waiting for the rest.
+        self.module.optimizer.exit_backward()
+        for weight in self.weights.values():
+            weight.grad = None
+        self._empty_buckets(self.module.optimizer)
         with torch.enable_grad(), self.microbatch(is_last=True):
-            self.backward(self.score(self.policy.scorer.packer().pack([_SHORTEST_ROW])).sum() * 0)
-        # Even with no gradient and no rate, the optimizer's own step would age its averages.
-        with patch.object(self.optimizer, "step"):
+            self.backward(self.score(self.policy.scorer.packer().pack([FILLER_ROW])).sum() * 0)
+        # Even with a zero gradient and lr, a real optimizer step would decay its moving averages.
+        with patch(self.optimizer, "step", lambda *_: None):
             self.module.step()
 
     def _create_state(self) -> None:
-        """After the first pass. A resume can then fill the state, which an optimizer makes only in its first step."""
+        """An optimizer allocates its state in its first step. This takes a dummy one, so that a resume can fill it."""
         (group,) = self.optimizer.param_groups
         decay, group["weight_decay"], group["lr"], self.loss_scale = group["weight_decay"], 0.0, 0.0, math.inf
         self.module.step()
         group["weight_decay"], self.has_state = decay, True
         for state in self.optimizer.state.values():
             state.get("step", torch.zeros(())).zero_()
-
-    def _end_broken_pass(self) -> None:
-        """A backward pass that ran out of memory leaves gradients half reduced, and DeepSpeed waiting for the rest."""
-        zero = self.module.optimizer
-        zero.exit_backward()
-        for weight in self.weights.values():
-            weight.grad = None
-        self._empty_buckets(zero)
 
     def _empty_buckets(self, zero: Any) -> None:
         for bucket in zero.ipg_buckets.values():
@@ -127,9 +130,9 @@ class Zero1(Backend):
             for flat in optimizer.param_groups[0]["params"]:
                 flat.grad.div_(self.loss_scale)
 
-    def assign(self, weight: nn.Parameter, whole: Tensor) -> None:
-        fragments.safe_set_full_fp32_param(weight, whole)
-        weight.detach().copy_(whole)
+    def assign(self, weight: nn.Parameter, full: Tensor) -> None:
+        fragments.safe_set_full_fp32_param(weight, full)
+        weight.detach().copy_(full)
 
     def optimizer_state(self, weight: nn.Parameter) -> Iterator[tuple[str, Any]]:
         for key, value in next(iter(self.optimizer.state.values()), {}).items():
@@ -153,29 +156,26 @@ class Zero3(Zero1):
     name = "zero3"
     stage = 3
 
-    def _settle(self) -> None:
+    def _move_to_device(self) -> None:
         scorer, blocks = self.policy.scorer, self.policy.blocks
-        # Each call of a module is a collective, so every process must make the same calls: a block is gathered whole,
+        # Each call of a module is a collective, so every rank must make the same calls: a block is gathered as a unit,
         # whichever of its experts run, and an adapted head is called a fixed number of times.
         fragments.set_z3_leaf_modules(scorer, list({type(block) for block in blocks}))
         scorer.head_calls = 8
         require_input_gradients(scorer.base)
+        offload = "cpu" if self.settings.cpu_offload else None
         for module in [*blocks, scorer]:
             settle(module, self.world.device, torch.float32)
-            offload = "cpu" if self.placement.cpu_offload else None
-            deepspeed.zero.Init(
-                module=module, config_dict_or_path=self._config(), remote_device=offload, dtype=torch.float32
-            )
-        for weight in (
-            weight for head in token_layers(scorer.base)[1:] for weight in head.parameters()
-        ):  # The scorer reads them outside of their module.
-            deepspeed.zero.register_external_parameter(scorer, weight)
+            deepspeed.zero.Init(module, config_dict_or_path=self._config(), remote_device=offload, dtype=torch.float32)
+        for head in token_layers(scorer.base)[1:]:  # The scorer reads these weights without calling their module.
+            for weight in head.parameters():
+                deepspeed.zero.register_external_parameter(scorer, weight)
 
     def _config(self) -> dict[str, Any]:
         config = super()._config()
         zero = config["zero_optimization"]
         zero["stage3_param_persistence_threshold"] = 0
-        if self.placement.cpu_offload:
+        if self.settings.cpu_offload:
             zero["offload_param"] = zero["offload_optimizer"]
         return config
 
@@ -191,6 +191,6 @@ class Zero3(Zero1):
         with deepspeed.zero.GatheredParameters([tensor]):
             return tensor.detach().clone()
 
-    def assign(self, weight: nn.Parameter, whole: Tensor) -> None:
+    def assign(self, weight: nn.Parameter, full: Tensor) -> None:
         with deepspeed.zero.GatheredParameters([weight], modifier_rank=0):
-            super().assign(weight, whole)
+            super().assign(weight, full)

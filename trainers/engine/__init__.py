@@ -1,1 +1,1 @@
-"""Loads a model onto a back end and runs micro-batches through it."""
+"""Loads a model onto a backend and runs micro-batches through it."""

@@ -1,4 +1,4 @@
-"""Which back end a run gets, and which mixes cannot work."""
+"""Chooses a run's backend, and rejects combinations of settings that cannot work."""
 
 __lazy_modules__ = ["halotune.trainers.backends.fsdp"]
 
@@ -13,20 +13,19 @@ from halotune.trainers.backends.fsdp import FSDP
 from halotune.trainers.backends.single import Backend
 from halotune.trainers.engine.memory import Footprint
 
-# `auto` keeps a whole model on each device only if that leaves this share of it for activations.
+# `auto` replicates the model only if that leaves this fraction of each device's memory for activations.
 SPARE = 0.4
 
-# These treat each value by itself, and start from a state of zeros, so it does not matter how the weights are cut up.
+# These are elementwise and start from a zero state, so their result does not depend on the sharding.
 SHARDABLE_OPTIMIZERS = ("adam", "adamw", "adamax", "radam", "adadelta", "rmsprop", "sgd")
 
 
 def choose_backend(settings: BackendSettings, world: World, footprint: Footprint) -> str:
     name, obstacle = settings.distributed, _obstacle_to_sharding(settings)
     if name == "auto":
-        is_roomy = footprint.total * world.sharing < (1 - SPARE) * total_memory(world.device)
-        wants_shards = (
-            settings.cpu_offload or settings.shard_within_node or (world.size > 1 and not is_roomy and not obstacle)
-        )
+        fits = sum(footprint) * world.sharing < (1 - SPARE) * total_memory(world.device)
+        must_shard = world.size > 1 and not fits and not obstacle
+        wants_shards = settings.cpu_offload or settings.shard_within_node or must_shard
         name = "fsdp" if wants_shards else "ddp" if world.size > 1 else "single"
     if name == "single" and world.size > 1:
         raise UsageError(f"distributed=single, but {world.size} processes were started. Use distributed=auto.")
@@ -35,16 +34,14 @@ def choose_backend(settings: BackendSettings, world: World, footprint: Footprint
     if name != "fsdp" and settings.shard_within_node:
         raise UsageError(f"shard_within_node needs distributed=fsdp, not {name}.")
     if name not in ("single", "ddp") and obstacle:
-        raise UsageError(
-            f"distributed={name} cannot be used with {obstacle}. Use distributed=ddp, or change that setting."
-        )
+        raise UsageError(f"distributed={name} cannot be used with {obstacle}. Change that, or use distributed=ddp.")
     if name.startswith("zero") and not find_spec("deepspeed"):
         raise UsageError(f"distributed={name} needs DeepSpeed: pip install deepspeed. Or use distributed=fsdp.")
     return name
 
 
 def bytes_per_device(name: str, settings: BackendSettings, world: World, footprint: Footprint) -> float:
-    """The least that the model's state takes of one device, whose memory CPU processes share."""
+    """A lower bound on the memory that the model's state takes on one device. CPU ranks share their memory."""
     n_shards = world.local_size if settings.shard_within_node else world.size
     kept = 0.0 if settings.cpu_offload and world.device.type == "cuda" else 1 / n_shards
     n_sharded = {"zero1": 1, "zero2": 2, "zero3": 3, "fsdp": 3}.get(name, 0)
@@ -53,7 +50,7 @@ def bytes_per_device(name: str, settings: BackendSettings, world: World, footpri
 
 
 def backend_class(name: str, is_trained: bool) -> type[Backend]:
-    """A model that is only scored has no gradients or optimizer, so there are just two ways to hold it."""
+    """A model for inference has no gradients or optimizer, so it is either replicated or sharded with FSDP."""
     if name == "fsdp" or (name == "zero3" and not is_trained):
         return FSDP
     if name == "single" or not is_trained:

@@ -1,6 +1,6 @@
-"""Runs rows through the model: cut into micro-batches, dealt to the processes, and put back in order."""
+"""Splits rows into micro-batches, runs those on the ranks, and gathers the outputs in order."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -14,10 +14,7 @@ from halotune.dataloaders.batching.sampler import Step
 from halotune.dataloaders.store.corpus import Corpus
 from halotune.dataloaders.tokens import Indices, Row, count_scored
 from halotune.runtime.devices import to_device
-from halotune.trainers.backends.single import Backend
-
-# For a process that has no rows in a micro-batch, and must still enter its collectives.
-_FILLER: Row = [np.array([~0, 0], np.int32)]
+from halotune.trainers.backends.single import FILLER_ROW, Backend
 
 
 @dataclass(frozen=True)
@@ -26,7 +23,7 @@ class Rows:
 
     items: Sequence[Sequence[Row]]
     packed: dict[tuple[Packer, int], list["MicroBatch"]] = field(default_factory=dict, compare=False)
-    """This process's micro-batches, for each way that it has been cut."""
+    """Caches this rank's micro-batches, by packer and token budget."""
 
     @staticmethod
     def matched(corpus: Corpus, step: Step) -> "Rows":
@@ -54,7 +51,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """One micro-batch, and which of the work's rows and scored tokens it holds."""
+    """One micro-batch, and which of the batch's rows and scored tokens it holds."""
 
     batch: PackedBatch
     items: list[Sequence[Row]]
@@ -63,7 +60,7 @@ class MicroBatch:
 
 
 class Engine:
-    """Every process must enter each method. A pass returns the outputs for all scored tokens, row after row."""
+    """A pass returns the outputs for all scored tokens, row after row. It is a collective: run it on every rank."""
 
     def __init__(self, backend: Backend, tokens_per_microbatch: int) -> None:
         self.backend, self.world = backend, backend.world
@@ -72,55 +69,52 @@ class Engine:
         self.latest: list[Sequence[Row]] = []
         """The items of the micro-batch that ran last, or is running."""
 
-    def prepare(self, *works: Rows) -> None:
-        """Packs them now. A GPU runs behind the host, so between a pass and the wait for its result this is free."""
-        for work in works:
-            if work.items:
-                self._packed(work)
+    def prepare(self, *groups: Rows) -> None:
+        """Packs them in advance. This costs nothing while a GPU is still working on a queued pass."""
+        for rows in groups:
+            self._microbatches(rows)
 
     @torch.no_grad()
-    def score(self, work: Rows, advance: Callable[[int], None] = lambda _: None) -> Tensor:
-        outputs = torch.zeros(work.n_scored, *self.backend.policy.scorer.output_shape, device=self.world.device)
-        if not work.items:
-            return outputs
-        for part, _ in self._parts(work):
-            self._put(outputs, part, self.backend.score(part.batch))
+    def score(self, rows: Rows, advance: Callable[[int], None] = lambda _: None) -> Tensor:
+        def forward(part: MicroBatch, _is_last: bool) -> Tensor:
+            scores = self.backend.score(part.batch)
             advance(len(part.rows) * self.world.size)
-        return self.world.sum(outputs)
+            return scores
 
-    def train(self, work: Rows, loss_of: Callable[[Tensor, MicroBatch], Tensor]) -> Tensor:
-        outputs = torch.zeros(work.n_scored, *self.backend.policy.scorer.output_shape, device=self.world.device)
-        for part, is_last in self._parts(work):
+        return self._run(rows, forward)
+
+    def train(self, rows: Rows, loss_of: Callable[[Tensor, MicroBatch], Tensor]) -> Tensor:
+        def forward_backward(part: MicroBatch, is_last: bool) -> Tensor:
             with self.backend.microbatch(is_last):
                 scores = self.backend.score(part.batch)
                 self.backend.backward(loss_of(scores, part) if len(part.rows) else scores.sum() * 0)
-            self._put(outputs, part, scores.detach())
-        return self.world.sum(outputs)
+            return scores.detach()
 
-    def _put(self, outputs: Tensor, part: MicroBatch, scores: Tensor) -> None:
-        if len(part.rows):
-            outputs.index_copy_(0, to_device(part.tokens, outputs.device), scores)
+        return self._run(rows, forward_backward)
 
-    def _parts(self, work: Rows) -> Iterator[tuple[MicroBatch, bool]]:
-        parts = self._packed(work)
-        for part in parts:
+    def _run(self, rows: Rows, compute: Callable[[MicroBatch, bool], Tensor]) -> Tensor:
+        outputs = torch.zeros(rows.n_scored, *self.backend.policy.scorer.output_shape, device=self.world.device)
+        for part in (parts := self._microbatches(rows)):
             self.latest = part.items
-            yield part, part is parts[-1]
+            scores = compute(part, part is parts[-1])
+            if len(part.rows):
+                outputs.index_copy_(0, to_device(part.tokens, outputs.device), scores)
+        return self.world.sum(outputs) if parts else outputs
 
-    def _packed(self, work: Rows) -> list[MicroBatch]:
-        way, world = (self.packer, self.tokens_per_microbatch), self.world
-        if way not in work.packed:
-            item_sizes, parts = np.array([len(item) for item in work.items]), []
-            for items in cut(work.items, *way, world.size)[world.rank :: world.size]:
+    def _microbatches(self, group: Rows) -> list[MicroBatch]:
+        key, world = (self.packer, self.tokens_per_microbatch), self.world
+        if group.items and key not in group.packed:
+            item_sizes, parts = np.array([len(item) for item in group.items]), []
+            for items in cut(group.items, *key, world.size)[world.rank :: world.size]:
                 rows = ranges(item_sizes, np.array(items, np.int64))
-                batch = self.packer.pack([work.rows[row] for row in rows] or [_FILLER])
-                parts.append(MicroBatch(batch, [work.items[item] for item in items], rows, ranges(work.lengths, rows)))
-            work.packed[way] = parts
-        return work.packed[way]
+                batch = self.packer.pack([group.rows[row] for row in rows] or [FILLER_ROW])
+                parts.append(MicroBatch(batch, [group.items[i] for i in items], rows, ranges(group.lengths, rows)))
+            group.packed[key] = parts
+        return group.packed.get(key, [])
 
 
 def ranges(sizes: Indices, chosen: Indices, starts: Indices | None = None) -> Indices:
-    """Given consecutive runs of these sizes (or runs at these starts), the positions in the chosen ones."""
+    """The concatenated indices of the chosen ranges. Without `starts`, each range starts where the previous ends."""
     starts = np.cumsum(sizes) - sizes if starts is None else starts
     lengths = sizes[chosen].astype(np.int64)
     return np.arange(lengths.sum()) + np.repeat(starts[chosen] - (np.cumsum(lengths) - lengths), lengths)

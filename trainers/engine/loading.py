@@ -1,4 +1,4 @@
-"""Loads a model onto its back end: to train it, to score with it, or to generate. Every process must enter."""
+"""Loads a model onto its backend, for training or inference. These are collectives: call them on every rank."""
 
 import gc
 from collections.abc import Collection
@@ -15,7 +15,7 @@ from halotune.runtime.group import ensure_group
 from halotune.runtime.world import World
 from halotune.settings import BackendSettings
 from halotune.trainers.backends.optimizers import MakeOptimizer
-from halotune.trainers.backends.single import Backend, Placement
+from halotune.trainers.backends.single import Backend
 from halotune.trainers.engine import memory
 from halotune.trainers.engine.backend_choice import backend_class, bytes_per_device, choose_backend
 from halotune.trainers.engine.engine import Engine
@@ -23,7 +23,7 @@ from halotune.trainers.engine.preflight import check_gradients
 
 
 def with_backend[T: BackendSettings](settings: T, source: ModelSource, world: World) -> T:
-    """Settles `distributed`, and refuses a model that cannot fit."""
+    """Resolves `distributed`, and rejects a model that cannot fit."""
     is_trained = settings.mode == "train"
     footprint = memory.footprint(source, settings.optimizer if is_trained else None, DTYPES[settings.precision])
     name = choose_backend(settings, world, footprint)
@@ -41,7 +41,7 @@ def load_for_training(
     make_optimizer: MakeOptimizer,
     template_tokens: Collection[int],
 ) -> Engine:
-    backend = _load(source, settings, world, make_optimizer, template_tokens)
+    backend = load_for_generating(source, settings, world, make_optimizer, template_tokens)
     choose_path(backend.policy.scorer, backend.score, settings.model.attention, world.all)
     backend.policy.checkpointing.enabled = settings.model.activation_checkpointing is True
     check_gradients(backend)
@@ -54,20 +54,17 @@ def load_for_scoring(source: ModelSource, settings: BackendSettings, world: Worl
     return Engine(backend, memory.size_for_scoring(backend, settings.model))
 
 
-def load_for_generating(source: ModelSource, settings: BackendSettings, world: World) -> Backend:
-    return _load(source, settings, world, None, ())
-
-
-def _load(
+def load_for_generating(
     source: ModelSource,
     settings: BackendSettings,
     world: World,
-    make_optimizer: MakeOptimizer | None,
-    template_tokens: Collection[int],
+    make_optimizer: MakeOptimizer | None = None,
+    template_tokens: Collection[int] = (),
 ) -> Backend:
-    gc.collect()  # A model's hooks refer back to it, so one that was dropped stays in memory until this.
+    """Without an optimizer, the model is frozen. The backend can then generate, with no further set-up."""
+    gc.collect()  # A model's hooks refer back to it, so only the cycle collector frees a discarded model.
     torch.cuda.empty_cache()
-    torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each length, and ours change at every call.
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each length, and lengths change at every call.
     is_trained = make_optimizer is not None
     policy = prepare_model(
         source,
@@ -77,7 +74,6 @@ def _load(
         template_tokens=template_tokens,
         trainable=is_trained,
     )
-    placement = Placement(settings.cpu_offload, settings.shard_within_node)
     # A quantized reference or opponent cannot be sharded, whatever the policy is.
     name = "single" if source.settings.quantization and not is_trained else settings.distributed
-    return backend_class(name, is_trained)(policy, world, make_optimizer, placement)
+    return backend_class(name, is_trained)(policy, world, settings, make_optimizer)

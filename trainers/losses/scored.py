@@ -54,21 +54,19 @@ class PPO(Loss):
 
     def terms(self, scores: Scores) -> Tensor:
         row, value = scores.row_of_token, scores.values.detach()
-        goes_on = pad(row[1:] == row[:-1], (0, 1))
-        reward = torch.where(goes_on, 0, scores.score[row])
-        delta = reward + self.gamma * goes_on * pad(value[1:], (0, 1)) - value
-        advantage, returns = (
-            discounted(delta, self.gamma * self.lam * goes_on),
-            discounted(reward, self.gamma * goes_on),
-        )
+        not_last = pad(row[1:] == row[:-1], (0, 1))
+        reward = torch.where(not_last, 0, scores.score[row])
+        delta = reward + self.gamma * not_last * pad(value[1:], (0, 1)) - value
+        advantage = discounted(delta, self.gamma * self.lam * not_last)
+        returns = discounted(reward, self.gamma * not_last)
         gain = clipped_objective(scores.token_r, advantage, self.cliprange)
         return -gain + self.critic_coef * (scores.values - returns) ** 2 / 2 + self.KL_coef * scores.token_r
 
 
 def discounted(values: Tensor, factors: Tensor) -> Tensor:
     """y[t] = values[t] + factors[t] * y[t + 1], in log2(n) doublings instead of n steps."""
-    reach = 1
-    while reach < len(values):
-        values, factors = values + factors * pad(values[reach:], (0, reach)), factors * pad(factors[reach:], (0, reach))
-        reach *= 2
+    shift = 1
+    while shift < len(values):
+        values, factors = values + factors * pad(values[shift:], (0, shift)), factors * pad(factors[shift:], (0, shift))
+        shift *= 2
     return values
