@@ -1,4 +1,4 @@
-"""mode=eval, and the figures that are taken from generated replies."""
+"""mode=eval, and the metrics that are taken from generated replies."""
 
 import math
 import shutil
@@ -13,7 +13,7 @@ from tests.commands.test_sample import PROMPTS, QUESTIONS, one_by_one
 from tests.support import plain, rewards, tiny
 from tests.support.mock_server import completion, material, serving
 
-HELD_OUT = {"test_fraction": 0.3, "seed": 5, "lr": 0.003, "model.batch_size": 8}
+HELD_OUT = {"test_fraction": 0.3, "seed": 5, "lr": 0.003, "model.batch_size": 8, "max_new_tokens": 2}
 VOWELS = {"labeler.function": "tests.support.rewards.vowels", "max_new_tokens": 12}
 
 
@@ -28,9 +28,9 @@ VOWELS = {"labeler.function": "tests.support.rewards.vowels", "max_new_tokens": 
         ("bradley-terry", {}, ""),
     ],
 )
-def test_a_run_gets_its_own_held_out_figures(train, run_mode, loss, settings, folder):
+def test_a_run_gets_its_own_held_out_metrics(train, run_mode, loss, settings, folder):
     trained = train(loss, tiny.sample_pairs(20), HELD_OUT | settings)
-    run = run_mode("eval", None, {"model.load_from": trained.folder / folder})
+    run = run_mode("eval", None, {"model.load_from": trained.folder / folder, "max_new_tokens": 2})
     for when in ("eval_before", "eval_after"):
         assert run.summary[when] == pytest.approx(trained.summary[when], rel=1e-3, abs=1e-4)
     assert run.records == [{"step": 0, **run.summary["eval_after"]}]
@@ -49,9 +49,9 @@ def test_any_two_models_on_any_file(run_mode, llama, tmp_path):
         return ours - theirs
 
     margins = [ratio(pair["prompt"], pair["chosen"]) - ratio(pair["prompt"], pair["rejected"]) for pair in pairs]
-    figures = run.summary["eval_after"]
-    assert figures["eval/loss"] == pytest.approx(fmean(math.log1p(math.exp(-0.1 * m)) for m in margins), rel=1e-4)
-    assert figures["eval/accuracy"] == pytest.approx(fmean(margin > 0 for margin in margins))
+    metrics = run.summary["eval_after"]
+    assert metrics["eval/loss"] == pytest.approx(fmean(math.log1p(math.exp(-0.1 * m)) for m in margins), rel=1e-4)
+    assert metrics["eval/accuracy"] == pytest.approx(fmean(margin > 0 for margin in margins))
 
 
 def test_rows_that_the_run_trained_on_are_never_taken_for_held_out(train, run_mode, tmp_path):
@@ -67,7 +67,7 @@ def test_rows_that_the_run_trained_on_are_never_taken_for_held_out(train, run_mo
     assert "20 prompts are in both" in report.read_text()
 
 
-def test_a_start_that_has_changed_is_not_taken_for_the_reference(train, run_mode, llama, tmp_path):
+def test_a_changed_initial_model_is_not_used_as_the_reference(train, run_mode, llama, tmp_path):
     start = shutil.copytree(llama, tmp_path / "start")
     trained = train("dpo", tiny.sample_pairs(10), HELD_OUT | {"model.name_or_path": start})
     tiny.save_model(start, seed=9)
@@ -75,17 +75,17 @@ def test_a_start_that_has_changed_is_not_taken_for_the_reference(train, run_mode
 
 
 def test_text_metrics_on_a_case_worked_by_hand():
-    figures = TextMetrics().of(["the cat sat on the mat"], [["the cat sat on a mat"]])
+    metrics = TextMetrics().of(["the cat sat on the mat"], [["the cat sat on a mat"]])
     # 5 of 6 words, 3 of 5 pairs, 2 of 4 triples and 1 of 3 fours match, in two runs. Without articles, all do.
     expected = [(5 / 6 * 3 / 5 * 2 / 4 * 1 / 3) ** 0.25, 5 / 6, 3 / 5, 5 / 6, None, 1]
     expected[4] = 5 / 6 * (1 - 0.5 * (3 / 5) ** 3)  # nltk matches the last "the", which makes three runs of it.
-    assert list(figures.values()) == pytest.approx(expected)
+    assert list(metrics.values()) == pytest.approx(expected)
     assert (
         TextMetrics().of(["кошка спит", "猫が寝る"], [["нет", "кошка ест"], ["猫が走る"]])["rouge1"] == (0.5 + 0.75) / 2
     )
 
 
-def test_the_interval_is_wilsons():
+def test_the_win_rate_has_a_wilson_interval():
     assert list(win_rate([1] * 8 + [0, 0, None]).values()) == pytest.approx([0.8, 0.4902, 0.9433, 1], abs=1e-4)
 
 
@@ -93,10 +93,10 @@ def test_win_rate_by_scores_on_bare_prompts(run_mode, llama, tmp_path):
     other = tiny.save_model(tmp_path / "other", "gpt2", tokenizer=tiny.make_tokenizer("Hello" + tiny.CHATML))
     data = tiny.write_jsonl(tmp_path / "prompts.jsonl", PROMPTS)
     run = run_mode("eval", None, VOWELS | {"model.name_or_path": llama, "opponent": other, "test_datasets": [data]})
-    ours, theirs, figures = one_by_one(llama), one_by_one(other), run.summary["eval_after"]
+    ours, theirs, metrics = one_by_one(llama), one_by_one(other), run.summary["eval_after"]
     leads = [rewards.vowels("", a) - rewards.vowels("", b) for a, b in zip(ours, theirs, strict=True)]
-    assert figures["eval/win_rate"] == pytest.approx(fmean(1 if lead > 0 else 0 if lead else 0.5 for lead in leads))
-    assert [figures["eval/reply_length"], figures["eval/opponent_length"]] == [
+    assert metrics["eval/win_rate"] == pytest.approx(fmean(1 if lead > 0 else 0 if lead else 0.5 for lead in leads))
+    assert [metrics["eval/reply_length"], metrics["eval/opponent_length"]] == [
         fmean(map(len, side)) for side in (ours, theirs)
     ]
 
@@ -112,10 +112,10 @@ def test_a_judge_sees_both_orders(run_mode, llama, tmp_path):
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", [row | {"completion": "The data's."} for row in PROMPTS])
     with serving(respond) as server:
         settings = {"judge.url": server.url, "judge.model": "m", "opponent": "data", "max_new_tokens": 4}
-        figures = run_mode("eval", None, settings | {"model.name_or_path": llama, "test_datasets": [data]}).summary[
+        metrics = run_mode("eval", None, settings | {"model.name_or_path": llama, "test_datasets": [data]}).summary[
             "eval_after"
         ]
-    assert (figures["eval/win_rate"], figures["eval/unreadable_verdicts"], len(server.requests)) == (3.5 / 5, 1, 12)
+    assert (metrics["eval/win_rate"], metrics["eval/unreadable_verdicts"], len(server.requests)) == (3.5 / 5, 1, 12)
 
 
 @pytest.mark.parametrize(("metric", "asked"), [("eval/rouge1", {"text_metrics": True}), ("eval/win_rate", VOWELS)])
@@ -125,17 +125,19 @@ def test_early_stopping_follows_generated_replies(train, run_mode, metric, asked
         HELD_OUT | asked | {"eval_metric": metric, "early_stopping_patience": 2, "eval_every": 80, "n_epochs": 60}
     )
     trained = train("sft", tiny.sample_pairs(24), settings | {"lr": 0.02, "warmup": 0})
-    figures = [record[metric] for record in trained.evaluations[1:]]
-    assert trained.summary["stopped_early"] and figures.index(max(figures)) == len(figures) - 3
-    assert len(set(figures)) > 1
+    metrics = [record[metric] for record in trained.evaluations[1:]]
+    assert trained.summary["stopped_early"] and metrics.index(max(metrics)) == len(metrics) - 3
+    assert len(set(metrics)) > 1
     again = run_mode("eval", None, asked | {"model.load_from": trained.folder})
-    assert again.summary["eval_after"][metric] == pytest.approx(max(figures))
+    assert again.summary["eval_after"][metric] == pytest.approx(max(metrics))
 
 
 def test_generating_replies_leaves_the_training_as_it_was(train):
     settings = HELD_OUT | {"model.use_peft": True, "model.peft.type": "loreft", "eval_every": 8}
-    quiet, talking = (train("dpo", tiny.sample_pairs(24), settings | more) for more in ({"report_replies": 0}, VOWELS))
-    assert [step["loss"] for step in quiet.steps] == [step["loss"] for step in talking.steps]
+    without, with_replies = (
+        train("dpo", tiny.sample_pairs(24), settings | more) for more in ({"report_replies": 0}, VOWELS)
+    )
+    assert [step["loss"] for step in without.steps] == [step["loss"] for step in with_replies.steps]
 
 
 @pytest.mark.parametrize(

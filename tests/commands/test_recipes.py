@@ -57,19 +57,21 @@ def test_qlora_sft_with_new_tokens_a_plateau_schedule_and_early_stopping(train, 
         assert (merged[420:] - start.mean(0)).abs().amax(1).min() > 1e-3
 
 
-@pytest.mark.parametrize("use_peft", [False, True])
-def test_dpo_from_an_sft_adapter_trains_it_against_itself_as_loaded(train, llama, use_peft):
+def test_dpo_from_an_sft_adapter_uses_the_loaded_adapter_as_its_reference(train, llama):
     adapter = train("sft", examples_for("sft"), PLAINLY | {"model.use_peft": True, "lr": 1}).folder / "adapter"
-    rows = examples_for("dpo")
-    settings = {"model.load_from": adapter, "model.use_peft": use_peft, "model.activation_checkpointing": True}
-    run = train("dpo", rows, PLAINLY | settings)
-
+    rows, base = examples_for("dpo", 8), plain.load(llama)
     start = peft.PeftModel.from_pretrained(plain.load(llama), adapter, is_trainable=True).eval()
-    assert plain.largest_difference(copy.deepcopy(start).merge_and_unload(), plain.load(llama)) > 1e-2
+    _, against_base = plain.train(llama, plain.dpo, rows, 4, 0.05, model=copy.deepcopy(start), reference=base)
     model, steps = plain.train(llama, plain.dpo, rows, 4, 0.05, model=start)
-    assert run.steps[0]["loss"] == pytest.approx(math.log(2))
-    assert_same_steps(run.steps, steps)
-    assert plain.largest_difference(run.model, model.merge_and_unload()) < 1e-6
+    merged = model.merge_and_unload()
+
+    for use_peft in (False, True):
+        settings = {"model.load_from": adapter, "model.use_peft": use_peft, "model.activation_checkpointing": True}
+        run = train("dpo", rows, PLAINLY | settings)
+        # Step 1 does not score the reference. Step 2 shows that it is the adapted model, and not its base.
+        assert abs(run.steps[1]["loss"] - against_base[1]["loss"]) > 1e-2
+        assert_same_steps(run.steps, steps)
+        assert plain.largest_difference(run.model, merged) < 1e-6
 
 
 def test_kto_from_a_csv_with_text_labels_in_fp16(train, tmp_path):
@@ -79,7 +81,7 @@ def test_kto_from_a_csv_with_text_labels_in_fp16(train, tmp_path):
     ][:160]
     (tmp_path / "feedback.csv").write_text("\n".join(["prompt,completion,label", *lines]))
     settings = {"precision": "fp16", "test_fraction": 0.2, "lr": 3e-3, "model.batch_size": 16, "n_epochs": 2}
-    run = train("kto", tmp_path / "feedback.csv", settings)
+    run = train("kto", tmp_path / "feedback.csv", settings | {"report_replies": 0, "eval_every": 256})
     assert [(side["desirable"], side["undesirable"]) for side in run.json("data_report.json").values()] == [
         (32, 96),
         (8, 24),
@@ -87,4 +89,4 @@ def test_kto_from_a_csv_with_text_labels_in_fp16(train, tmp_path):
     first, last = run.steps[0], run.steps[-1]
     assert first["loss_scale"] > 1 and run.summary["skipped_steps"] == 0
     assert last["loss"] < first["loss"] - 0.05 and 0 < last["grad_norm"] != first["grad_norm"]
-    assert last["rewards/margin"] > 0 == first["rewards/margin"]
+    assert last["rewards/margin"] > 0

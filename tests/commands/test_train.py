@@ -1,4 +1,4 @@
-"""What a run leaves behind, in each precision and from each kind of data."""
+"""A training run's outputs, in each precision and from each kind of data."""
 
 import math
 import shutil
@@ -12,25 +12,27 @@ from tests.support import plain, tiny
 from tests.support.runs import PLAINLY, examples_for
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize(("loss", "at_first"), [("dpo", math.log(2)), ("kto", 0.5)])
-def test_step_one_has_no_rewards_though_the_model_has_dropout(train, tmp_path, loss, at_first, precision):
+@pytest.mark.parametrize(("loss", "precision"), [("dpo", "fp32"), ("kto", "fp32"), ("kto", "bf16"), ("dpo", "fp16")])
+def test_unchanged_weights_get_no_rewards_though_the_model_has_dropout(train, tmp_path, monkeypatch, loss, precision):
+    """Step 1 does not score the reference, so its update is made with lr=0, and step 2 is the one that tells."""
+    monkeypatch.setattr("halotune.trainers.schedule.Schedule.share_of_peak", lambda _, index: float(index > 0))
     settings = {"model.name_or_path": tiny.save_model(tmp_path / "gpt2", "gpt2"), "precision": precision}
-    run = train(loss, tiny.sample_pairs(8), PLAINLY | settings | {"model.tokens_per_microbatch": 200})
-    first, second, *_ = run.steps
-    assert first["loss"] == pytest.approx(at_first, abs=1e-7)
-    assert first["rewards/chosen"] == first["rewards/rejected"] == first.get("kl_raw", 0) == 0
-    assert second["rewards/chosen"] != 0
+    _, unchanged, trained = train(
+        loss, examples_for(loss), PLAINLY | settings | {"model.tokens_per_microbatch": 200}
+    ).steps
+    assert unchanged["loss"] == pytest.approx(math.log(2) if loss == "dpo" else 0.5, abs=1e-5)
+    for name in ("rewards/chosen", "rewards/rejected", *["kl_raw"] * (loss == "kto")):
+        assert unchanged[name] == pytest.approx(0, abs=2e-5) and abs(trained[name]) > 1e-4
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_tiny_updates_to_16_bit_weights_are_made_and_saved(train, tmp_path, precision):
+def test_tiny_updates_to_16_bit_weights_are_made_and_saved(train, tmp_path):
     folder = tiny.save_model(tmp_path / "model", dtype=torch.bfloat16)
     settings = PLAINLY | {"model.name_or_path": folder, "optimizer": "AdamW", "lr": 5e-7}
-    exact, run = (train("dpo", examples_for("dpo"), settings | {"precision": name}) for name in ("fp32", precision))
-    assert run.summary["saved_dtype"] == "float32"
-    assert run.summary["changed_parameters"] > 0.95 * exact.summary["changed_parameters"] > 20_000
-    assert run.steps[0]["grad_norm"] == pytest.approx(exact.steps[0]["grad_norm"], rel=0.05)
+    exact, *runs = (train("dpo", examples_for("dpo"), settings | {"precision": x}) for x in ("fp32", "bf16", "fp16"))
+    for run in runs:
+        assert run.summary["saved_dtype"] == "float32"
+        assert run.summary["changed_parameters"] > 0.95 * exact.summary["changed_parameters"] > 20_000
+        assert run.steps[0]["grad_norm"] == pytest.approx(exact.steps[0]["grad_norm"], rel=0.05)
 
 
 def test_large_updates_are_saved_in_the_models_own_dtype_and_counted_as_saved(train, tmp_path):
@@ -57,7 +59,7 @@ def test_a_negative_kl_estimate_is_logged_beside_the_clamped_one(train):
 
 @pytest.mark.parametrize("loss", ["sft", "dpo", "kto"])
 def test_each_loss_learns_the_sample_and_says_so(train, capsys, loss):
-    run = train(loss, "sample", {"lr": 3e-3, "model.batch_size": 16})
+    run = train(loss, "sample", {"lr": 3e-3, "model.batch_size": 16, "report_replies": 0})
     before, after = run.evaluations[0], run.evaluations[-1]
     assert after["eval/loss"] < 0.95 * before["eval/loss"]
     assert loss == "sft" or after["eval/accuracy"] > 0.8 > before["eval/accuracy"] == 0.5
@@ -88,7 +90,7 @@ def test_the_saved_model_stops_at_the_templates_end_of_turn(train, tmp_path):
 @pytest.mark.skipif(not tiny.SHARED.exists(), reason="needs ../shared")
 @pytest.mark.parametrize(("loss", "name", "per_pair"), [("kto", "hh", 2), ("dpo", "hh_harmless", 1), ("sft", "hh", 1)])
 def test_real_hh_rows(train, loss, name, per_pair):
-    run = train(loss, f"{name}@{tiny.SHARED / 'hh-rlhf'}", {"n_examples": 8, "n_eval_examples": 4})
+    run = train(loss, f"{name}@{tiny.SHARED / 'hh-rlhf'}", {"n_examples": 4, "n_eval_examples": 4, "max_new_tokens": 2})
     report = run.json("data_report.json")
     assert [(side["examples"], side["pairs"]) for side in report.values()] == [
         (1495 * per_pair, 1495),

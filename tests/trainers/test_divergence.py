@@ -96,7 +96,7 @@ def test_a_run_that_is_stopped_as_it_collapses_fails_when_it_is_resumed(fails, c
     assert "diverged by step 6" in fails("sft", PAIRS, collapsing, status=1)
 
 
-def test_a_falling_loss_excuses_much_but_not_a_model_that_nearly_guesses(train, fails, trained, folder, monkeypatch):
+def test_a_falling_loss_allows_high_perplexity_but_not_guessing(train, fails, trained, folder, monkeypatch):
     def aim_at(loss_per_token):  # Guessing gives 6.04.
         terms = "halotune.trainers.losses.imitation.SFT.terms"
         monkeypatch.setattr(terms, lambda _, scores: (scores.token_logp + loss_per_token) ** 2)
@@ -122,7 +122,7 @@ def test_dpo_may_raise_perplexity_a_lot(train, trained):
 
 
 @pytest.mark.parametrize("n_after", [0, 4])
-def test_hard_batches_are_no_divergence(train, trained, n_after):
+def test_hard_batches_are_not_divergence(train, trained, n_after):
     easy = [{"prompt": pair["prompt"], "completion": pair["chosen"]} for pair in PAIRS]
     steps = train(
         "sft", easy[:4] + NOISE + easy[:n_after], trained | {"shuffle": False, "n_epochs": 1, "lr": 1e-4}
@@ -130,11 +130,11 @@ def test_hard_batches_are_no_divergence(train, trained, n_after):
     assert min(step["loss"] for step in steps[1:5]) > max(math.log(tiny.VOCABULARY), 3 * steps[0]["loss"])
 
 
-@pytest.mark.parametrize(("perplexity", "finding"), [(None, "is no longer finite"), (1e5, "rose over tenfold")])
-def test_a_report_does_not_call_a_huge_perplexity_an_improvement(train, folder, perplexity, finding):
-    run = train("dpo", PAIRS, USUAL | {"test_fraction": 0.25})
-    after = run.summary["eval_after"] | {"eval/perplexity": perplexity, "eval/loss": 0.0}
-    (folder / "summary.json").write_text(json.dumps(run.summary | {"eval_after": after}))
-    main(["mode=report", f"runs=[{folder}]"])
-    page = (folder / "report.html").read_text()
-    assert finding in page and "the held-out loss improved" not in page
+def test_a_report_does_not_call_a_huge_perplexity_an_improvement(train, folder):
+    summary = train("dpo", PAIRS, USUAL | {"test_fraction": 0.25, "n_examples": 4}).summary
+    for perplexity, finding in ((None, "is no longer finite"), (1e5, "rose over tenfold")):
+        after = summary["eval_after"] | {"eval/perplexity": perplexity, "eval/loss": 0.0}
+        (folder / "summary.json").write_text(json.dumps(summary | {"eval_after": after}))
+        main(["mode=report", f"runs=[{folder}]"])
+        page = (folder / "report.html").read_text()
+        assert finding in page and "the held-out loss improved" not in page

@@ -1,4 +1,4 @@
-"""Each guard fires when its fault is planted, and none fires on a healthy run."""
+"""Each guard fires when its fault is injected, and none fires on a healthy run."""
 
 from itertools import count
 
@@ -20,7 +20,7 @@ def alter_output(monkeypatch, owner, name, change):
     monkeypatch.setattr(owner, name, lambda *args, **kwargs: change(original(*args, **kwargs)))
 
 
-def plant_in_steps(monkeypatch, steps, change):
+def inject_in_steps(monkeypatch, steps, change):
     """Changes the loss that these steps train on. Each step has one micro-batch."""
     numbers = count(1)
     alter_output(
@@ -37,7 +37,7 @@ def plant_in_steps(monkeypatch, steps, change):
         (modeling_llama.LlamaRMSNorm, lambda x: x.detach() + 0 * x, {}, "exactly zero throughout model.layers.0"),
     ],
 )
-def test_a_cut_graph_is_found_before_step_one(fails, monkeypatch, tmp_path, owner, change, settings, expected):
+def test_a_detached_graph_is_found_before_step_one(fails, monkeypatch, tmp_path, owner, change, settings, expected):
     alter_output(monkeypatch, owner, "forward", change)
     assert expected in fails("sft", ROWS, settings, status=1)
     assert not list(tmp_path.glob("runs/*/metrics.jsonl"))
@@ -64,7 +64,7 @@ def test_a_save_dtype_that_would_erase_everything_fails(fails, tmp_path):
 
 @pytest.mark.parametrize("fault", [lambda loss: loss * torch.nan, lambda loss: loss + torch.inf])
 def test_one_bad_step_is_skipped_and_never_reaches_the_weights(train, llama, monkeypatch, fault):
-    plant_in_steps(monkeypatch, {2}, fault)
+    inject_in_steps(monkeypatch, {2}, fault)
     run = train("sft", ROWS[:12], PLAINLY)
     assert run.summary["skipped_steps"] == 1 and run.steps[1]["skipped"] and run.steps[1]["grad_norm"] is None
     assert plain.largest_difference(run.model, plain.train(llama, plain.sft, ROWS[:4] + ROWS[8:12], 4, 0.05)[0]) < 1e-6
@@ -75,7 +75,7 @@ def test_one_bad_step_is_skipped_and_never_reaches_the_weights(train, llama, mon
     [(lambda loss: loss * torch.nan, "NaN or infinite at steps 3 to 5"), (lambda loss: loss * 0, "exactly zero")],
 )
 def test_a_run_of_bad_steps_stops_with_the_last_good_weights_kept(fails, llama, monkeypatch, tmp_path, fault, expected):
-    plant_in_steps(monkeypatch, range(3, 99), fault)
+    inject_in_steps(monkeypatch, range(3, 99), fault)
     assert expected in fails("sft", ROWS, PLAINLY, status=1)
     (path,) = tmp_path.glob("runs/*/checkpoints/step-00000005/*.safetensors")
     for name, weight in plain.train(llama, plain.sft, ROWS[:8], 4, 0.05)[0].named_parameters():
@@ -91,17 +91,18 @@ def test_an_fp16_step_that_overflows_is_retried_at_a_lower_scale(train, monkeypa
 
 
 def test_fp16_that_overflows_at_any_scale_stops_with_the_cause(fails, monkeypatch):
-    plant_in_steps(monkeypatch, range(1, 999), lambda loss: loss * 1e12)
+    monkeypatch.setattr("halotune.commands.train.FIRST_LOSS_SCALE", 2.0**-4)  # Two halvings above the minimum.
+    inject_in_steps(monkeypatch, range(1, 999), lambda loss: loss * 1e12)
     assert "use precision=bf16" in fails("sft", ROWS, PLAINLY | {"precision": "fp16"}, status=1)
 
 
-def test_a_saturated_loss_is_no_fault(train):
+def test_a_saturated_loss_is_not_an_error(train):
     settings = PLAINLY | {"loss.beta": 1000, "n_epochs": 12, "lr": 0.5}
     run = train("dpo", tiny.sample_pairs(1), settings)
     assert [step["grad_norm"] for step in run.steps[1:]] == [0] * 11
 
 
-def test_the_tiny_rates_of_warm_up_and_decay_are_no_fault(train, monkeypatch):
+def test_the_tiny_rates_of_warm_up_and_decay_are_not_an_error(train, monkeypatch):
     monkeypatch.setattr(
         "halotune.trainers.schedule.Schedule.share_of_peak", lambda _, index: 1.0 if index == 5 else 1e-30
     )
@@ -128,7 +129,7 @@ def limit_memory(monkeypatch, fits):
 
 
 @pytest.mark.parametrize("loss", ["sft", "kto"])
-def test_running_out_of_memory_retries_in_smaller_pieces_with_the_same_result(train, monkeypatch, loss):
+def test_running_out_of_memory_retries_in_smaller_microbatches_with_the_same_result(train, monkeypatch, loss):
     settings = PLAINLY | {"model.batch_size": 8}
     expected = train(loss, examples_for(loss, 16), settings)
     limit_memory(monkeypatch, lambda tokens: tokens < 200)

@@ -31,7 +31,7 @@ def stop(fails, monkeypatch, tmp_path):
     return run
 
 
-def test_a_figure_that_is_no_longer_measured_is_left_out(train, stop, capsys):
+def test_a_metric_that_is_no_longer_measured_is_left_out(train, stop, capsys):
     stop("sft", USUAL | {"text_metrics": True, "max_new_tokens": 2})
     summary = train("sft", PAIRS, USUAL).summary
     assert "eval/bleu" in summary["eval_before"] and "eval/bleu" not in summary["eval_after"]
@@ -39,7 +39,7 @@ def test_a_figure_that_is_no_longer_measured_is_left_out(train, stop, capsys):
 
 
 @pytest.mark.parametrize("eval_every", [4, 100])
-def test_a_run_that_no_longer_evaluates_reports_no_figures(train, stop, capsys, eval_every):
+def test_a_run_that_no_longer_evaluates_reports_no_metrics(train, stop, capsys, eval_every):
     stop("dpo", USUAL | {"eval_every": eval_every})
     run = train("dpo", PAIRS, USUAL | {"n_eval_examples": 0})
     assert run.summary["eval_before"] == run.summary["eval_after"] == {}
@@ -47,7 +47,7 @@ def test_a_run_that_no_longer_evaluates_reports_no_figures(train, stop, capsys, 
     assert_same_steps(run.steps, train("dpo", PAIRS, USUAL | {"exp_name": "whole"}).steps, tolerance=0)
 
 
-def test_figures_on_other_rows_are_not_compared(train, stop):
+def test_metrics_on_other_rows_are_not_compared(train, stop):
     stop("sft", USUAL)
     summary = train("sft", PAIRS, USUAL | {"n_eval_examples": 2}).summary
     assert summary["eval_after"] and not summary["eval_before"]

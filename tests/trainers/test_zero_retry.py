@@ -1,5 +1,7 @@
-"""A step that runs out of memory under one process's DeepSpeed leaves no trace in the run."""
+"""A step that runs out of memory under single-process DeepSpeed leaves no trace in the run."""
 
+import logging
+import os
 from collections import Counter
 
 import pytest
@@ -43,16 +45,25 @@ def run_out_of_memory(monkeypatch):
     monkeypatch.setattr(Trainer, "_step", lambda *arguments: begun.append(1) or step(*arguments))
 
 
+def deepspeed_globals():
+    from deepspeed import ops
+    from deepspeed.utils import groups
+
+    level = logging.getLogger("DeepSpeed").level
+    return dict(vars(ops).get("__compatible_ops__", {})), groups._WORLD_GROUP, level, os.getenv("LOCAL_RANK")
+
+
 @NEEDS_DEEPSPEED
 @pytest.mark.parametrize(("stage", "offload"), [(1, True), (2, False), (3, False)])
-def test_retries_give_the_uninterrupted_run(train, monkeypatch, capsys, stage, offload):
+def test_retries_give_the_uninterrupted_run_and_no_patch_remains(train, monkeypatch, capsys, stage, offload):
     monkeypatch.setattr("halotune.trainers.backends.zero.LARGEST_BUCKET", 5000)  # So that some are reduced mid-pass.
-    monkeypatch.setenv("LOCAL_RANK", "0")  # So that it is put back.
-    monkeypatch.delenv("LOCAL_RANK")
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
     rows = examples_for("kto", 48)
     expected = train("kto", rows, SETTINGS)
     run_out_of_memory(monkeypatch)
+    before = deepspeed_globals()
     run = train("kto", rows, SETTINGS | {"distributed": f"zero{stage}", "cpu_offload": offload})
+    assert deepspeed_globals() == before
     assert capsys.readouterr().out.count("Out of memory") == 3
     assert_same_steps(run.steps, [{name: step[name] for name in ("loss", "grad_norm")} for step in expected.steps])
     assert_same_weights(run, expected)
