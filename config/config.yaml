@@ -1,4 +1,4 @@
-# halotune/settings/schema.py holds the defaults. A key added here changes a default for this checkout.
+# The defaults are in halotune/settings/. A key added here changes a default for this checkout.
 defaults:
   - defaults_of_settings
   - loss: null

@@ -9,8 +9,8 @@ from halotune.models.restore import restore
 
 
 def load(path: str | os.PathLike[str], *, trust_remote_code: bool = False) -> Any:
-    """The model in a run's folder, its FINAL/ or its adapter/, on the CPU and ready to generate.
+    """Loads the model from a run folder, or its FINAL/ or adapter/, on the CPU and ready to generate.
 
-    LoReFT needs this. A QLoRA adapter is put on the dequantized weights that it was trained on.
+    A LoReFT model can only be loaded this way. A QLoRA adapter is put on the dequantized weights that it was trained on.
     """
     return restore(os.fspath(path), trust_remote_code)

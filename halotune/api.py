@@ -1,47 +1,64 @@
-"""Starts the processes that a mode needs, and hands the settings to it."""
+"""Runs any mode from Python, given a composed config. Failures are raised as `HalotuneError`."""
 
-import atexit
-import gc
 import sys
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-import transformers
+# Lazy, so that --help, a mistake in the settings and mode=report do not wait for transformers.
+lazy import transformers
 
-from halotune.commands.check import check
-from halotune.commands.evaluate import evaluate
-from halotune.commands.export import export_run
-from halotune.commands.job import plan_job
-from halotune.commands.label import label
-from halotune.commands.sample import sample
-from halotune.commands.train import train
 from halotune.core.console import is_rank_zero, log
-from halotune.core.versions import known_conflicts
-from halotune.runs.identity import as_dict
-from halotune.runs.settings import ExportSettings, Settings
-from halotune.runtime.accelerate_config import with_accelerates_choices
-from halotune.runtime.devices import reuse_freed_memory
-from halotune.runtime.environment import processes_to_start
-from halotune.runtime.gpus import check_computes, check_gpus_are_available
-from halotune.runtime.group import process_group
-from halotune.runtime.supervisor import supervise
-from halotune.runtime.world import World
+from halotune.runs.settings import ExportSettings, ReportSettings, Settings
+from halotune.runs.validation import changed_settings, check_config
+lazy from halotune.commands.check import check
+lazy from halotune.commands.evaluate import evaluate
+lazy from halotune.commands.export import export
+lazy from halotune.commands.label import label
+lazy from halotune.commands.sample import sample
+lazy from halotune.commands.train import train
+lazy from halotune.core.versions import known_conflicts
+lazy from halotune.report.page import compare_runs
+lazy from halotune.runtime.accelerate_config import apply_accelerate_config
+lazy from halotune.runtime.devices import reuse_freed_memory
+lazy from halotune.runtime.environment import processes_to_start
+lazy from halotune.runtime.gpus import check_computes, check_gpus_are_available
+lazy from halotune.runtime.group import process_group
+lazy from halotune.runtime.supervisor import supervise
 
-gc.freeze()  # The imports made a million objects, which each full collection would walk through again.
-gc.enable()
-atexit.register(gc.unfreeze)  # Or they are never freed, which triton reports as a leak.
+Config = dict[str, Any]
+Command = Callable[[], float | None]
 
 
-def start(settings: Settings | ExportSettings, composed: dict[str, Any], arguments: list[str]) -> float | None:
-    """Returns a training run's or an evaluation's `eval_metric`.
+def run(config: Config) -> float | None:
+    """`config` is `validation.defaults()` with changes. Returns the `eval_metric` of training or of an evaluation."""
+    return prepare(config, (), changed_settings(config))()
 
-    `composed` is the configuration that gave these settings, for any processes that are started.
+
+def prepare(config: Config, arguments: Sequence[str], explicit: Sequence[str]) -> Command:
+    """Validates the config and imports the code that it needs. Call the result to run it.
+
+    `arguments` are recorded in run.json. The `explicit` settings win over those saved with a run's model.
     """
-    needs_device = isinstance(settings, Settings) and _runs_a_model(settings)
-    if needs_device:
+    return prepare_checked(*check_config(config, explicit), arguments)
+
+
+def prepare_checked(
+    settings: Settings | ExportSettings | ReportSettings, config: Config, arguments: Sequence[str]
+) -> Command:
+    """`config` is what gave these settings. It is sent to any worker processes."""
+    if isinstance(settings, ReportSettings):
+        return partial(compare_runs, settings)
+    if _needs_device(settings):
         check_gpus_are_available()
-    if isinstance(settings, Settings) and _uses_every_device(settings) and (node := processes_to_start(settings)):
-        return supervise(node, composed, arguments)
+    if isinstance(settings, Settings) and _uses_all_ranks(settings) and (node := processes_to_start(settings)):
+        return partial(supervise, node, config, arguments)
+    modes = {"train": train, "eval": evaluate, "sample": sample, "label": label, "check": check, "export": export}
+    recorded = () if config["mode"] in ("check", "export") else (arguments,)  # These two write no run.json.
+    return partial(_run_here, modes[config["mode"]], settings, *recorded)
+
+
+def _run_here(mode: Any, settings: Settings | ExportSettings, *recorded: Sequence[str]) -> float | None:
     if not (is_rank_zero() and sys.stderr.isatty()):
         transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
@@ -49,38 +66,23 @@ def start(settings: Settings | ExportSettings, composed: dict[str, Any], argumen
         log(conflict)
 
     with process_group() as world:
-        if needs_device:
+        if _needs_device(settings):
             check_computes(world.device)
         if world.device.type == "cpu":
             reuse_freed_memory()
         if isinstance(settings, Settings):
-            settings = with_accelerates_choices(settings)
-            if _uses_every_device(settings):
-                run = {"train": train, "eval": evaluate, "sample": sample}[settings.mode]
-                return run(settings, world, arguments)
+            settings = apply_accelerate_config(settings)
+        if _uses_all_ranks(settings):
+            return mode(settings, world, *recorded)
         if world.is_first:
-            _on_one_process(settings, world.alone(), arguments)
+            mode(settings, world.alone(), *recorded)
     return None
 
 
-def _uses_every_device(settings: Settings) -> bool:
-    return settings.mode in ("train", "eval", "sample") and not settings.server.url
+def _uses_all_ranks(settings: Settings | ExportSettings) -> bool:
+    return isinstance(settings, Settings) and settings.mode in ("train", "eval", "sample") and not settings.server.url
 
 
-def _runs_a_model(settings: Settings) -> bool:
-    return _uses_every_device(settings) or (settings.mode == "label" and bool(settings.labeler.reward_model))
-
-
-def _on_one_process(settings: Settings | ExportSettings, world: World, arguments: list[str]) -> None:
-    if isinstance(settings, ExportSettings):
-        export_run(settings, world)
-    elif settings.mode == "check":
-        check(settings, world)
-    elif settings.mode == "sample":
-        sample(settings, world, arguments)
-    elif settings.mode == "label":
-        label(settings, world, arguments)
-    else:  # The training command with mode=export added: its settings say which run is meant.
-        name = settings.exp_name or plan_job(replace(settings, mode="train"), world.device).settings.exp_name
-        request = {key: getattr(settings, key) for key in ("cache_dir", "checkpoint", "save_dtype", "hub", "model")}
-        export_run(ExportSettings(exp_name=str(name), loss=as_dict(settings)["loss"], **request), world)
+def _needs_device(settings: Settings | ExportSettings) -> bool:
+    labels_locally = isinstance(settings, Settings) and settings.mode == "label" and settings.labeler.reward_model
+    return _uses_all_ranks(settings) or bool(labels_locally)

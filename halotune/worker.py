@@ -1,4 +1,4 @@
-"""One of the processes that a supervisor starts: python -m halotune.worker FOLDER"""
+"""The entry point of each worker process that the supervisor starts: python -m halotune.worker FOLDER"""
 
 import gc
 import json
@@ -10,26 +10,27 @@ from typing import NoReturn
 
 import yaml
 
-from halotune.cli import reporting
+from halotune.api import prepare_checked
+from halotune.cli import exit_on_error, resume_gc
 from halotune.runs.validation import check_settings
 from halotune.runtime.hard_exit import hard_exit
-lazy from halotune.api import start
 lazy from halotune.runtime.supervisor import COMMAND, RESULT
 
 
 def work(folder: Path) -> None:
     threading.Thread(target=_die_with_supervisor, daemon=True).start()
-    gc.disable()  # Until modes.py is imported, as in cli.py.
-    command = yaml.safe_load((folder / COMMAND).read_bytes())
-    with reporting():
-        figure = start(check_settings(command["composed"]), **command)
-    if figure is not None:
-        (folder / RESULT).write_text(json.dumps(figure))
+    gc.disable()  # Until the imports are done, as in cli.py.
+    request = yaml.safe_load((folder / COMMAND).read_bytes())
+    with exit_on_error():
+        command = prepare_checked(check_settings(request["config"]), **request)
+        resume_gc()
+        if (metric := command()) is not None:
+            (folder / RESULT).write_text(json.dumps(metric))
     hard_exit(0)
 
 
 def _die_with_supervisor() -> NoReturn:
-    """Its end of our standard input closes however it dies. An orphan would keep the run's folder locked."""
+    """Our stdin closes however the supervisor dies. An orphaned worker would keep the run folder locked."""
     os.read(0, 1)
     os._exit(1)
 

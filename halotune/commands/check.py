@@ -1,4 +1,4 @@
-"""mode=check: what a run would train, without loading any weights."""
+"""mode=check: shows what a run would train on, without loading any weights."""
 
 import sys
 from itertools import groupby
@@ -12,8 +12,8 @@ from halotune.dataloaders.batching.packing import Packer
 from halotune.dataloaders.example import Kind
 from halotune.dataloaders.tokens import Tokens, ids_of
 from halotune.models.prepare import load_base, try_adapter
-from halotune.runs.settings import Settings
 from halotune.runtime.world import World
+from halotune.spans.settings import Settings
 from halotune.trainers.engine.engine import Rows
 
 ROWS_SHOWN = 3
@@ -36,26 +36,26 @@ def check(settings: Settings, world: World) -> None:
         log(f"Report: {job.folder.path / 'data_report.json'}")
     if settings.prefetch:
         for source in filter(None, (job.source, job.reference)):
-            load_base(source)  # This fetches just the files that training reads, and only maps them.
+            load_base(source)  # This downloads just the files that training reads, and memory-maps them.
         log("The model and the data are on this machine. With HF_HUB_OFFLINE=1, the run needs no network.")
 
 
 def _describe_lengths(job: Job) -> None:
     corpus, plan, model = job.data.corpus, job.data.plan, job.settings.model
-    prompts, wholes = (corpus.rows[name][plan.examples] for name in ("prompt_length", "uncut_length"))
-    for name, lengths in (("Prompts", prompts), ("Replies", wholes - prompts)):
+    prompts, totals = (corpus.rows[name][plan.examples] for name in ("prompt_length", "uncut_length"))
+    for name, lengths in (("Prompts", prompts), ("Replies", totals - prompts)):
         median, most, longest = np.percentile(lengths, [50, 95, 100], method="higher")
         log(f"{name}: median {median:,} tokens, 95% within {most:,}, longest {longest:,}")
     counts = job.data.report["train"]
     if counts["truncated"]:
         log(
             f"To fit model.max_length={model.max_length}, {counts['truncated_prompts']:,} prompts are cut (to no "
-            "less than "
-            f"{model.max_prompt_length} tokens, but for whole turns) and {counts['truncated_replies']:,} replies."
+            f"less than {model.max_prompt_length} tokens, except by dropping whole turns) "
+            f"and {counts['truncated_replies']:,} replies."
         )
     steps = [Rows.matched(corpus, plan[index]).rows for index in range(min(len(plan), STEPS_MEASURED))]
-    apart = sum(len(sequence) - 1 for rows in steps for row in rows for sequence in row)
-    log(f"Sharing prompts saves {1 - sum(map(Packer().cost, steps)) / apart:.0%} of the tokens.")
+    unshared = sum(len(sequence) - 1 for rows in steps for row in rows for sequence in row)
+    log(f"Sharing prompts saves {1 - sum(map(Packer().cost, steps)) / unshared:.0%} of the tokens.")
 
 
 def _show_rows(job: Job) -> None:
@@ -63,21 +63,19 @@ def _show_rows(job: Job) -> None:
     log(f"The first rows, as the model sees them. The loss is on the {start}marked{end} tokens.")
     for index in job.data.plan[0].rows[: ROWS_SHOWN + job.data.plan.examples.shape[1] - 1]:
         row = job.data.corpus.rows[index]
-        verdicts = {
+        labels = {
             Kind.PAIR: ("rejected", "chosen"),
             Kind.BINARY: ("undesirable", "desirable"),
             Kind.SCORED: (f"score {row['score']:g}",) * 2,
         }
+        label = labels.get(row["kind"], ("", "demonstration"))[int(row["desirable"])]
         for sequence in job.data.corpus.row(index):
-            log(
-                f"\n--- {verdicts.get(row['kind'], ('', 'demonstration'))[int(row['desirable'])]}, "
-                f"{len(sequence):,} tokens"
-            )
-            runs = [np.array(list(run)) for _, run in groupby(sequence, key=lambda token: token >= 0)]
+            log(f"\n--- {label}, {len(sequence):,} tokens")
+            spans = [np.array(list(span)) for _, span in groupby(sequence, key=lambda token: token >= 0)]
             if job.source.head == "reward":
-                log(f"{_text(job, runs[0])}{start}the reward is read here{end}")
+                log(f"{_text(job, spans[0])}{start}the reward is read here{end}")
                 continue
-            log("".join(f"{start}{_text(job, run)}{end}" if run[0] >= 0 else _text(job, run) for run in runs))
+            log("".join(f"{start}{_text(job, span)}{end}" if span[0] >= 0 else _text(job, span) for span in spans))
     log("")
 
 

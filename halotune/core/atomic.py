@@ -1,4 +1,4 @@
-"""Writes a file so that it is either whole or as it was, and removes files but never a folder's other content."""
+"""Atomic writes, which leave a file either complete or unchanged, and deletion that spares a folder's other files."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,26 +9,26 @@ from typing import Any
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    draft = path.with_name(f".{path.name}.draft")
+    temporary = path.with_name(f".{path.name}.draft")
     try:
-        yield draft
-        draft.replace(path)
+        yield temporary
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
-    with atomic_path(path) as draft:
-        draft.write_text(text, encoding="utf-8", errors="replace")
+    with atomic_path(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", errors="replace")
 
 
 def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
-    with atomic_path(path) as draft, draft.open("wb") as file:
+    with atomic_path(path) as temporary, temporary.open("wb") as file:
         file.writelines(map(json_line, records))
 
 
 def remove(files: Iterable[Path], root: Path) -> None:
-    """Folders below `root` that this leaves empty go too."""
+    """Also removes the folders below `root` that this leaves empty."""
     for path in files:
         path.unlink(missing_ok=True)
         with suppress(OSError):
@@ -37,7 +37,7 @@ def remove(files: Iterable[Path], root: Path) -> None:
 
 
 def json_line(record: Mapping[str, Any]) -> bytes:
-    """Characters that some readers take for the end of a line are spelled out."""
+    """Escapes the characters that some readers treat as line breaks."""
     text = json.dumps(record, ensure_ascii=False, default=str)
     for character in "\x85\u2028\u2029":
         text = text.replace(character, f"\\u{ord(character):04x}")

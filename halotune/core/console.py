@@ -1,4 +1,4 @@
-"""What the user sees while a run goes on."""
+"""Console output and progress bars. Only rank 0 prints."""
 
 import os
 import re
@@ -13,7 +13,6 @@ SECONDS_BETWEEN_LINES = 10
 
 
 def is_rank_zero() -> bool:
-    """Of several processes, only the first prints."""
     return os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
 
 
@@ -24,7 +23,7 @@ def log(message: str) -> None:
 
 
 def printable(text: str) -> str:
-    """Data must not be able to steer the terminal."""
+    """Escapes control characters, so that printed data cannot control the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
@@ -33,7 +32,7 @@ def gigabytes(n_bytes: float) -> str:
 
 
 class Progress:
-    """A bar on a terminal; elsewhere, a plain line every few seconds."""
+    """A progress bar on a terminal; elsewhere, a plain line every few seconds."""
 
     def __init__(self, title: str, total: int | None, unit: str, done: int = 0) -> None:
         self.title, self.total, self.unit = title, total, unit
@@ -45,14 +44,12 @@ class Progress:
         )
 
     def advance(self, count: int = 1, note: str = "") -> None:
-        is_first = self.done == self.done_at_start
+        is_first_or_last = self.done == self.done_at_start or self.done + count == self.total
         self.done += count
         if not self.bar.disable:
             self.bar.set_postfix_str(note, refresh=False)
             self.bar.update(count)
-        elif time.monotonic() - self.last_line >= SECONDS_BETWEEN_LINES or (
-            note and (is_first or self.done == self.total)
-        ):
+        elif time.monotonic() - self.last_line >= SECONDS_BETWEEN_LINES or (note and is_first_or_last):
             self.last_line = time.monotonic()
             log(self._line(note))
 
@@ -64,8 +61,8 @@ class Progress:
     def _line(self, note: str) -> str:
         if self.total is None:
             return f"{self.title}: {self.done:,} {self.unit}"
-        pace = (time.monotonic() - self.started) / max(1, self.done - self.done_at_start)
-        left = tqdm.format_interval(pace * (self.total - self.done))
+        seconds_each = (time.monotonic() - self.started) / max(1, self.done - self.done_at_start)
+        left = tqdm.format_interval(seconds_each * (self.total - self.done))
         parts = [f"{self.title}: {self.done:,}/{self.total:,} {self.unit}", note, f"{left} left"]
         return ", ".join(filter(None, parts))
 

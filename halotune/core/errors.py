@@ -1,4 +1,4 @@
-"""Failures that end the program with a message and no traceback."""
+"""Expected failures. The command line prints their message, without a traceback, and exits with their status."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,7 @@ from difflib import get_close_matches
 
 class HalotuneError(Exception):
     status = 1
+    is_node_local = False  # If true, rank 0 may not have this error, so the node that has it prints it.
 
 
 class UsageError(HalotuneError):
@@ -16,6 +17,12 @@ class UsageError(HalotuneError):
 
 class TrainingError(HalotuneError):
     """The run cannot learn, or did not."""
+
+
+class WorkerFailed(HalotuneError):
+    def __init__(self, status: int) -> None:
+        super().__init__(f"A worker process exited with status {status}. It printed the reason.")
+        self.status = status
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -15,16 +15,16 @@ def is_import_path(text: str) -> bool:
 
 
 def is_ours(path: str) -> bool:
-    """Whether it names halotune's own code, the only kind that a run's folder may name."""
+    """Whether it names halotune's own code, the only code that a saved config is allowed to import."""
     return path.startswith("halotune.trainers.")
 
 
 def import_object(path: str, setting: str) -> Any:
-    if is_ours(path) and not re.fullmatch(r"[\w.]+(?<!\.py):?\w+", path):  # A file's path can lead anywhere from there.
-        raise UsageError(f"{setting}={path} begins as halotune's own do, but is none of them.")
-    where, _, name = path.rpartition(":" if ":" in path else ".")
-    folder = Path(where).expanduser().resolve().parent if where.endswith(".py") else Path.cwd()
-    module_name = Path(where).stem if where.endswith(".py") else where
+    if is_ours(path) and not re.fullmatch(r"[\w.]+(?<!\.py):?\w+", path):  # A file path could lead anywhere.
+        raise UsageError(f"{setting}={path} starts like halotune's own import paths, but is none of them.")
+    location, _, name = path.rpartition(":" if ":" in path else ".")
+    folder = Path(location).expanduser().resolve().parent if location.endswith(".py") else Path.cwd()
+    module_name = Path(location).stem if location.endswith(".py") else location
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
     try:
@@ -33,15 +33,15 @@ def import_object(path: str, setting: str) -> Any:
         if not f"{module_name}.".startswith(f"{error.name}."):
             raise
         raise UsageError(
-            f"{setting}: there is no file {path}, and no Python module {where} to take {name} from."
+            f"{setting}: there is no file {path}, and no Python module {location} to take {name} from."
         ) from None
-    if where.endswith(".py") and Path(module.__file__ or "").resolve().parent != folder:
-        raise UsageError(f"{setting}: another module is already named {module_name}. Rename {where}.")
+    if location.endswith(".py") and Path(module.__file__ or "").resolve().parent != folder:
+        raise UsageError(f"{setting}: another module is already named {module_name}. Rename {location}.")
     if not callable(getattr(module, name, None)):
-        raise UsageError(f"{setting}: {where} has no function or class {name}.{did_you_mean(name, dir(module))}")
+        raise UsageError(f"{setting}: {location} has no function or class {name}.{did_you_mean(name, dir(module))}")
     return getattr(module, name)
 
 
 def source_of(code: Any) -> str:
-    """The whole file that defines it, since it may call its neighbours."""
+    """The whole file that defines it, since it may call other functions there."""
     return Path(inspect.getfile(code)).read_text(encoding="utf-8")

@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, requires, version
 from pathlib import Path
@@ -19,8 +20,6 @@ PACKAGES = (
     "bitsandbytes",
     "flash-attn",
 )
-
-
 # Reading a package's metadata is slow, and a sweep would do it for every run.
 _version, _requires = cache(version), cache(requires)
 
@@ -28,15 +27,13 @@ _version, _requires = cache(version), cache(requires)
 def package_versions() -> dict[str, str]:
     versions = {}
     for package in PACKAGES:
-        try:
+        with suppress(PackageNotFoundError):
             versions[package] = _version(package)
-        except PackageNotFoundError:
-            continue
     return versions
 
 
 def known_conflicts() -> Iterator[str]:
-    """Where one of these packages is installed in a version that another says it cannot work with."""
+    """A warning for each installed version that another of these packages' requirements rule out."""
     installed = package_versions()
     declared = {name: _requires(name) or [] for name in installed}
     project = Path(__file__).parents[2] / "pyproject.toml"

@@ -1,4 +1,4 @@
-"""Which prompts the runs behind a model trained on and held out, as their folders record it."""
+"""Reads and writes which prompts a model's earlier training runs trained on and held out."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,40 +14,40 @@ from halotune.storage.run_folder import HISTORY, RunFolder, run_that_made
 
 def write_history(folder: RunFolder, history: History) -> None:
     for part, name in HISTORY.items():
-        with atomic_path(folder.path / name) as draft:
-            getattr(history, part).tofile(draft)
+        with atomic_path(folder.path / name) as temporary:
+            getattr(history, part).tofile(temporary)
 
 
 def history_of(settings: Settings) -> History | None:
-    """None unless the model is a run's."""
-    runs = _runs_behind(settings.model)
+    """None unless a halotune run produced the model."""
+    runs = _earlier_runs(settings.model)
     if not runs:
         return None
     parts = {part: _read(runs, name) for part, name in HISTORY.items()}
     on_this_data = [
-        run for run in runs if _is_older(run) and _names(run.config()["datasets"]) <= _names(settings.datasets)
+        run for run in runs if _has_old_format(run) and _names(run.config()["datasets"]) <= _names(settings.datasets)
     ]
     expected = _read(on_this_data, HISTORY["trained"])
     return History(**parts, lacks_last_run=not (runs[0].path / HISTORY["trained"]).is_file(), expected=expected)
 
 
 def group_column_of(model: ModelSettings) -> str | None:
-    """Of the run that made the model."""
-    return next((run.config()["columns"].get("group") for run in _runs_behind(model)), None)
+    """The `columns.group` of the run that produced the model."""
+    return next((run.config()["columns"].get("group") for run in _earlier_runs(model)), None)
 
 
-def _runs_behind(model: ModelSettings) -> list[RunFolder]:
-    """Newest first, as far back as one whose record covers the rest."""
+def _earlier_runs(model: ModelSettings) -> list[RunFolder]:
+    """Newest first. Stops at the first run whose history files include those of the runs before it."""
     runs: list[RunFolder] = []
     start = model.load_from or model.name_or_path
     while start and (run := run_that_made(Path(start).expanduser())) and all(run.path != one.path for one in runs):
         runs.append(run)
-        then = run.config()["model"]
-        start = (then["load_from"] or then["name_or_path"]) if _is_older(run) else ""
+        saved = run.config()["model"]
+        start = (saved["load_from"] or saved["name_or_path"]) if _has_old_format(run) else ""
     return runs
 
 
-def _is_older(run: RunFolder) -> bool:
+def _has_old_format(run: RunFolder) -> bool:
     """Releases up to 0.2.0 recorded at most the run's own training prompts."""
     return not (run.path / HISTORY["contexts"]).is_file()
 

@@ -1,4 +1,4 @@
-"""A run's identity: whatever decides its result, and nothing else."""
+"""A run's identity: the settings and content digests that determine its result. It names the run and guards resuming."""
 
 import inspect
 import json
@@ -24,11 +24,8 @@ from halotune.storage.run_folder import RunFolder
 def as_dict(settings: Settings) -> dict[str, Any]:
     values = asdict(settings)
     kind = type(settings.loss)
-    target = (
-        f"{kind.__module__}.{kind.__name__}"
-        if _is_ours(kind) or "." in kind.__module__
-        else f"{inspect.getfile(kind)}:{kind.__name__}"
-    )
+    is_importable = "." in kind.__module__  # Otherwise it is a user's single file.
+    target = f"{kind.__module__}.{kind.__name__}" if is_importable else f"{inspect.getfile(kind)}:{kind.__name__}"
     values["loss"] = {"name": settings.loss.name, "_target_": target, **values["loss"]}
     values["model"]["peft"] |= values["model"]["peft"].pop("options")
     return json.loads(json.dumps(values))
@@ -38,9 +35,9 @@ def identity_of(
     settings: Settings, source: ModelSource, reference: ModelSource | None, data: str, template: str
 ) -> dict[str, Any]:
     """`settings` are resolved, and `data` is a digest of the examples."""
-    left_out = ["loss._target_", *_outside_identity(settings, settings.follows_evaluation)]
+    excluded = ["loss._target_", *_excluded_settings(settings, settings.follows_evaluation)]
     values = dotted(as_dict(settings))
-    return {name: values[name] for name in values if not is_among(name, left_out)} | {
+    return {name: values[name] for name in values if not is_among(name, excluded)} | {
         "the data": data,
         "the model's weights": source.fingerprint(),
         "the reference's weights": reference and reference.fingerprint(),
@@ -50,19 +47,19 @@ def identity_of(
     }
 
 
-def _outside_identity(group: Any, follows_evaluation: bool, prefix: str = "") -> Iterator[str]:
-    """The dotted names of the settings that do not count, by their own declarations."""
+def _excluded_settings(group: Any, follows_evaluation: bool, prefix: str = "") -> Iterator[str]:
+    """The dotted names of the settings that their `identity` rule excludes."""
     for entry in fields(group):
         value, rule = getattr(group, entry.name), entry.metadata.get("identity")
         default = entry.default if entry.default_factory is MISSING else entry.default_factory()
         if {"never": True, "if_set": value == default, "if_eval": not follows_evaluation}.get(str(rule)):
             yield prefix + entry.name
         elif is_dataclass(value):
-            yield from _outside_identity(value, follows_evaluation, f"{prefix}{entry.name}.")
+            yield from _excluded_settings(value, follows_evaluation, f"{prefix}{entry.name}.")
 
 
 def sampling_identity(settings: Settings, prompts: Sequence[Prompt]) -> dict[str, Any]:
-    """What decides the replies, besides the model."""
+    """What determines the sampled replies, besides the model."""
     names = ("seed", "n_samples", "max_new_tokens", "top_p", "template_args", "server.model", "server.options")
     return {name: value for name, value in dotted(as_dict(settings)).items() if is_among(name, names)} | {
         "temperature": settings.sampling_temperature,
@@ -87,7 +84,7 @@ def check_is_start_of(run: RunFolder, source: ModelSource) -> None:
 
 
 def derived_name(settings: Settings, model: str, identity: dict[str, Any]) -> str:
-    """`model` is its name, its Hub id or its folder."""
+    """`model` is a config name, a Hub id or a folder."""
     path = Path(model)
     model = (path.parent if path.name in ("FINAL", "adapter") else path).name
     parts = [settings.mode * (settings.mode != "train"), settings.loss.name, model[:60], digest(identity)[:8]]
@@ -99,13 +96,6 @@ def digest(value: Any) -> str:
 
 
 def _user_code(settings: Settings) -> list[str]:
-    loaders = [
-        import_object(item, "datasets")
-        for item in (*settings.datasets, *(settings.test_datasets or ()))
-        if is_loader(item)
-    ]
-    return [source_of(code) for code in (*loaders, type(settings.loss)) if not _is_ours(code)]
-
-
-def _is_ours(code: Any) -> bool:
-    return code.__module__.startswith("halotune.")
+    datasets = (*settings.datasets, *(settings.test_datasets or ()))
+    used = [*(import_object(item, "datasets") for item in datasets if is_loader(item)), type(settings.loss)]
+    return [source_of(code) for code in used if not code.__module__.startswith("halotune.")]

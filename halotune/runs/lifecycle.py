@@ -35,7 +35,7 @@ class Run:
         return RunFolder(path, "train" if self.settings.is_for_training else self.settings.mode)
 
     def execute(self, work: Callable[[Callable[[], bool]], Summary], world: World, arguments: Sequence[str]) -> Summary:
-        """The whole life cycle, for a mode with one stage. `work` gets a function that says when to stop."""
+        """The whole life cycle, for a mode with one stage. `work` is passed a `should_stop` function."""
         with open_run(self, world, inputs_of(self.settings)) as active:
             if active.is_finished:
                 return self.folder.read("summary.json")
@@ -54,7 +54,7 @@ class ActiveRun:
     is_finished: bool
 
     def start(self, today: date, arguments: Sequence[str]) -> None:
-        """Deletes an earlier run's results if this one starts over, so call it only once the run is known to work."""
+        """A new run deletes the folder's earlier results here, so call this only after the run's checks have passed."""
         folder = self.run.folder
         if self.world.is_first:
             if self.is_new:
@@ -81,7 +81,7 @@ def open_run(run: Run, world: World, inputs: Sequence[Path]) -> Iterator[ActiveR
         # Outside training, an attempt with no results, such as one with a misspelt name, does not block the next.
         has_begun = bool(folder.record()) if folder.mode == "train" else folder.holds_results()
         is_new = world.gather(run.settings.overwrite or not has_begun)[0]
-        folder.check_holds(run.identity, is_new, inputs)
+        folder.check_can_run(run.identity, is_new, inputs)
         is_finished = world.gather(folder.is_finished())[0] and not is_new
         if is_finished and (folder.mode != "train" or folder.holds_model()):
             log(f"{folder.path} is already finished, and is left untouched. overwrite=true starts it over.")

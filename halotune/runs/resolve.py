@@ -1,4 +1,4 @@
-"""Replaces what depends on the machine, the day or the working directory, so that config.yaml repeats the run."""
+"""Resolves settings that depend on the machine, date or working directory, so that config.yaml reproduces the run."""
 
 from dataclasses import replace
 from datetime import date
@@ -13,7 +13,7 @@ from halotune.runs.settings import Settings
 from halotune.runtime.devices import fastest_precision
 from halotune.storage.run_folder import RunFolder
 
-_MODEL_PLACES = ("name_or_path", "tokenizer_name_or_path", "load_from", "reference")
+_MODEL_PATHS = ("name_or_path", "tokenizer_name_or_path", "load_from", "reference")
 
 
 def resolved(settings: Settings, preprocessor: Preprocessor, device: torch.device) -> Settings:
@@ -34,11 +34,11 @@ def other_start_date(settings: Settings, preprocessor: Preprocessor, folder: Run
 
 
 def with_absolute_paths(settings: Settings) -> Settings:
-    """A Hub id stays as it is, and so does a built-in name, even beside a file of that name."""
+    """Leaves Hub ids unchanged, and built-in names too, even if a file of that name exists."""
     model, labeler, tests = settings.model, settings.labeler, settings.test_datasets
     return replace(
         settings,
-        model=replace(model, **{name: _absolute(getattr(model, name)) for name in _MODEL_PLACES}),
+        model=replace(model, **{name: _absolute(getattr(model, name)) for name in _MODEL_PATHS}),
         datasets=tuple(map(absolute_dataset, settings.datasets)),
         test_datasets=tests and tuple(map(absolute_dataset, tests)),
         template=_absolute(settings.template, "auto", "chat", "plain"),
@@ -55,12 +55,13 @@ def absolute_dataset(item: str) -> str:
 
 
 def _function(path: Any) -> Any:
+    """Makes the file in FILE.py:NAME absolute."""
     file, _, name = (path or "").rpartition(":")
     return f"{_absolute(file)}:{name}" if file.endswith(".py") else path
 
 
-def _absolute(place: Any, *names: str) -> Any:
-    if not place or place in names or not (path := Path(place).expanduser()).exists():
-        return place
-    # A file keeps its own name, which tells its format. In the Hub's cache it is a link to a file without a suffix.
+def _absolute(location: Any, *names: str) -> Any:
+    if not location or location in names or not (path := Path(location).expanduser()).exists():
+        return location
+    # A file's symlink is not followed: its suffix gives the format, and in the Hub's cache the target has none.
     return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)

@@ -1,4 +1,4 @@
-"""Puts the trained model in the run's folder, and on the Hub when asked."""
+"""Writes the trained model to the run folder, and pushes it to the Hub."""
 
 __lazy_modules__ = ["huggingface_hub"]
 
@@ -19,7 +19,7 @@ from halotune.settings import HubSettings
 from halotune.storage.model_files import ModelFiles
 from halotune.storage.run_folder import RunFolder
 
-# What a loader reads from the top of a repository. An earlier model's would mix with ours, or stand in for it.
+# The files that from_pretrained reads. If an earlier model's stayed in the repository, they could be loaded instead.
 _MODEL_FILE = re.compile(
     r"([\w.-]+\.safetensors|(pytorch|adapter)_model[\w.-]*\.bin)(\.index\.json)?|"
     r"(config|(adapter|generation|tokenizer)_config|loreft|tokenizer|special_tokens_map|added_tokens|vocab)\.json|"
@@ -31,7 +31,7 @@ def write_final(
     exporter: Exporter, policy: Policy, trained: Iterable[tuple[str, torch.Tensor]], folder: RunFolder
 ) -> Saved:
     try:
-        with folder.staging() as staging:
+        with ModelFiles(folder.path).staging(replaces_all=True) as staging:
             return exporter.write(policy, trained, staging)
     except (OSError, SafetensorError) as error:
         raise TrainingError(
@@ -42,7 +42,7 @@ def write_final(
 
 def push(folder: Path, settings: HubSettings) -> None:
     files = [path for path in folder.rglob("*") if path.is_file()]
-    pushed = ModelFiles(folder.parent).named_as_ours(files)  # Users keep other files there too, such as their data.
+    pushed = ModelFiles(folder.parent).ours_even_if_edited(files)  # Users may keep their data there too.
     try:
         api = HfApi()
         # A repository that exists keeps its visibility, whatever is asked for here.

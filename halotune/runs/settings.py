@@ -25,7 +25,7 @@ else:
 
 @dataclass(frozen=True, kw_only=True)
 class ReportSettings(Checked):
-    """All that mode=report needs."""
+    """The settings that mode=report needs."""
 
     cache_dir: str
     exp_name: str | None
@@ -34,7 +34,7 @@ class ReportSettings(Checked):
 
 @dataclass(frozen=True, kw_only=True)
 class ExportSettings(Checked):
-    """All that mode=export needs. The rest is in the run's folder."""
+    """The settings that mode=export needs. It reads the rest from the run folder."""
 
     cache_dir: str
     exp_name: str
@@ -42,14 +42,14 @@ class ExportSettings(Checked):
     save_dtype: Precision | Auto
     hub: HubSettings
     model: ModelSettings
-    """For the starting model's new place, and for leave to run its code or load its pickles."""
+    """Gives the starting model's new location, and permission to run its code or load its pickles."""
     loss: dict[str, Any] = field(default_factory=dict)
-    """Names the user's own loss again."""
+    """A custom loss must be named again, since it is never imported from the saved config."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(ReplyEvaluationSettings, OutputSettings, LoopSettings, BackendSettings, HumanlineSettings, DataSettings):
-    """It inherits the groups, so that names stay flat and each part can be typed with only the group that it reads."""
+    """Inherits from the groups, so that setting names stay flat while each component takes only the group it reads."""
 
     loss: Loss
     alpaca_eval: bool = setting(False, "never")
@@ -96,4 +96,4 @@ class Settings(ReplyEvaluationSettings, OutputSettings, LoopSettings, BackendSet
             raise UsageError("report_replies must be auto, or from 0 to 100.")
         if self.n_samples > 1 and (self.temperature == 0 or self.alpaca_eval):
             setting = "alpaca_eval=true takes" if self.alpaca_eval else "temperature=0 gives"
-            raise UsageError(f"{setting} one reply a prompt. Leave it out, or n_samples={self.n_samples}.")
+            raise UsageError(f"{setting} one reply per prompt. Leave out either that or n_samples={self.n_samples}.")

@@ -1,4 +1,4 @@
-"""The memory limits that a container or a scheduler such as SLURM sets. The machine's own figures do not show them."""
+"""The memory limits that a container or a scheduler such as SLURM sets. psutil does not see them."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 PROC = Path("/proc/self")
-# By the type of the file system: the file with the limit, and what memory.stat calls memory that cannot be reclaimed.
+# For each cgroup version: the file that holds the limit, and memory.stat's keys for memory that cannot be reclaimed.
 _NAMES = {
     "cgroup2": ("memory.max", ("anon", "shmem")),
     "cgroup": ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
@@ -17,18 +17,18 @@ _NAMES = {
 class Limit:
     total: int
     free: int
-    """What all of the processes under the limit have left."""
+    """Shared by all processes under the limit."""
 
 
 def memory_limits() -> list[Limit]:
-    """Of this process's cgroup and its ancestors, each of which binds it."""
+    """The limits of this process's cgroup and of its ancestors, all of which apply."""
     limits = []
     for kind, folder in _cgroups():
-        limit_file, held = _NAMES[kind]
+        limit_file, unreclaimable = _NAMES[kind]
         with suppress(OSError, ValueError):  # It has no memory controller, or the limit is "max".
             total = int((folder / limit_file).read_text())
             stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-            limits.append(Limit(total, max(0, total - sum(int(stat.get(name, 0)) for name in held))))
+            limits.append(Limit(total, max(0, total - sum(int(stat.get(name, 0)) for name in unreclaimable))))
     return limits
 
 

@@ -1,8 +1,8 @@
-"""Reads what the launcher left in the environment, so that no process runs alone by accident."""
+"""Detects the launcher from environment variables, and refuses a launch where each process would train alone."""
 
-import os
 import subprocess
 from dataclasses import dataclass
+from os import environ
 
 import torch
 
@@ -20,15 +20,15 @@ class Node:
 
 
 def processes_to_start(settings: BackendSettings) -> Node | None:
-    """None if this process trains. It then has RANK, WORLD_SIZE and the like set, if there are others."""
-    environ, n_gpus = os.environ, torch.cuda.device_count()
+    """None if this process trains by itself or as one rank. In the second case, sets RANK, WORLD_SIZE and so on."""
+    n_gpus = torch.cuda.device_count()
     wanted = settings.n_processes
     if wanted == "auto":
         wanted = 1 if settings.distributed == "single" or "ACCELERATE_MIXED_PRECISION" in environ else max(1, n_gpus)
 
     n_tasks = int(environ.get("SLURM_STEP_NUM_TASKS", 1))
     if "RANK" not in environ and n_tasks > 1:
-        _meet_at_slurms_first_node()
+        _set_slurm_rendezvous()
         n_nodes = int(environ["SLURM_STEP_NUM_NODES"])
         if n_tasks == n_nodes and wanted > 1:
             return _checked(Node(wanted, int(environ["SLURM_PROCID"]), n_nodes), n_gpus)
@@ -39,9 +39,9 @@ def processes_to_start(settings: BackendSettings) -> Node | None:
             LOCAL_WORLD_SIZE=str(-(-n_tasks // n_nodes)),
         )
     if "RANK" in environ:
-        _check_started_as_asked(settings)
+        _check_launcher(settings)
         return None
-    _check_not_meant_to_have_company(settings)
+    _check_no_ranks_are_missing(settings)
     return _checked(Node(wanted), n_gpus) if wanted > 1 else None
 
 
@@ -51,29 +51,27 @@ def _checked(node: Node, n_gpus: int) -> Node:
     return node
 
 
-def _meet_at_slurms_first_node() -> None:
-    environ = os.environ
+def _set_slurm_rendezvous() -> None:
     if "MASTER_ADDR" not in environ:
         command = ["scontrol", "show", "hostnames", environ["SLURM_STEP_NODELIST"]]
-        is_alone = environ["SLURM_STEP_NUM_NODES"] == "1"
-        environ["MASTER_ADDR"] = "127.0.0.1" if is_alone else subprocess.check_output(command, text=True).split()[0]
+        is_one_node = environ["SLURM_STEP_NUM_NODES"] == "1"
+        environ["MASTER_ADDR"] = "127.0.0.1" if is_one_node else subprocess.check_output(command, text=True).split()[0]
     environ.setdefault(
         "MASTER_PORT", str(20000 + (7 * int(environ["SLURM_JOB_ID"]) + int(environ["SLURM_STEP_ID"])) % 10000)
     )
 
 
-def _check_started_as_asked(settings: BackendSettings) -> None:
-    if missing := [name for name in ("WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+def _check_launcher(settings: BackendSettings) -> None:
+    if missing := [name for name in ("WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if name not in environ]:
         raise UsageError(f"RANK is set, but {missing[0]} is not. Start the run with torchrun, or unset RANK.")
-    counts = (os.environ["WORLD_SIZE"], os.environ.get("LOCAL_WORLD_SIZE"))
+    counts = (environ["WORLD_SIZE"], environ.get("LOCAL_WORLD_SIZE"))
     if settings.n_processes != "auto" and str(settings.n_processes) not in counts:
         raise UsageError(
             f"n_processes={settings.n_processes}, but the launcher started {counts[0]}. Leave n_processes out."
         )
 
 
-def _check_not_meant_to_have_company(settings: BackendSettings) -> None:
-    environ = os.environ
+def _check_no_ranks_are_missing(settings: BackendSettings) -> None:
     if any(int(environ.get(name, 1)) > 1 for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "WORLD_SIZE")):
         raise UsageError(
             "This looks like one of several processes, but RANK is not set, so each would train alone. "

@@ -1,4 +1,4 @@
-"""Refuses a GPU that is there and does not work, where torch would fall back to the CPU."""
+"""Raises an error for a GPU that is present but unusable, where torch would silently fall back to the CPU."""
 
 import os
 import socket
@@ -13,18 +13,18 @@ DEVICE_FILES = Path("/dev")
 
 
 class UnusableGpu(UsageError):
-    is_of_one_node = True  # So that node reports it, whichever it is.
+    is_node_local = True
 
 
 def check_gpus_are_available() -> None:
-    """Needs no memory on them, so a process that only starts others may call it."""
-    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)  # With it, a GPU is called available just for being there.
-    with warnings.catch_warnings(action="ignore"):  # The error says the same.
+    """Allocates no GPU memory, so the supervisor may call it."""
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)  # With it, any GPU that is present counts as available.
+    with warnings.catch_warnings(action="ignore"):  # Our error repeats the warning.
         if torch.cuda.is_available() or not _has_gpu():
             return
         try:
             torch.cuda.init()
-        except (RuntimeError, AssertionError) as error:  # The second is how a build without CUDA says so.
+        except (RuntimeError, AssertionError) as error:  # A build without CUDA raises AssertionError.
             raise _unusable(first_line(error)) from None
     raise _unusable("CUDA is not available")
 
@@ -39,9 +39,9 @@ def check_computes(device: torch.device) -> None:
 
 
 def _has_gpu() -> bool:
-    """torch counts none if it was built without CUDA, or if the driver's parts do not match."""
+    """torch counts none if it was built without CUDA, or if the driver's kernel module and library do not match."""
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
-    files = (path for path in DEVICE_FILES.glob("nvidia[0-9]*") if os.access(path, os.R_OK))  # A scheduler bars others.
+    files = (path for path in DEVICE_FILES.glob("nvidia[0-9]*") if os.access(path, os.R_OK))  # Others' are unreadable.
     return torch.cuda.device_count() > 0 or (not is_hidden and any(files))
 
 

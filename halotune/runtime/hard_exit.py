@@ -1,4 +1,4 @@
-"""How one of several processes ends."""
+"""Exits a rank without Python's shutdown, during which a communication library's threads can hang or abort."""
 
 import os
 import sys
@@ -6,7 +6,6 @@ from typing import NoReturn
 
 
 def hard_exit(status: int) -> NoReturn:
-    """Skips Python's shutdown, during which a communication library's threads can hang or abort the process."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)

@@ -1,4 +1,4 @@
-"""Starts one process for each device, passes signals on, and ends them all when one fails."""
+"""Starts one worker process per device, forwards signals to them, and kills them all when one fails."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,20 +15,18 @@ from typing import Any
 import torch
 import yaml
 
-from halotune.core.errors import TrainingError
+from halotune.core.errors import TrainingError, WorkerFailed
 from halotune.runtime.environment import Node
-from halotune.runtime.signals import STOP_SIGNALS
+from halotune.runtime.signals import on_stop_signal
 
-SECONDS_TO_FOLLOW = 10
+GRACE_SECONDS = 10  # How long the other workers get to exit by themselves after one has failed.
 COMMAND, RESULT = "command.yaml", "result.json"
 
 
-def supervise(node: Node, composed: dict[str, Any], arguments: list[str]) -> float | None:
-    """The workers get the configuration itself. Composing it again could give another, even from the same arguments."""
+def supervise(node: Node, config: dict[str, Any], arguments: Sequence[str]) -> float | None:
+    """The workers get the composed config. Composing it again could give different values, such as a new ${now:}."""
     with TemporaryDirectory() as folder:
-        Path(folder, COMMAND).write_text(
-            yaml.safe_dump({"composed": composed, "arguments": arguments}, sort_keys=False)
-        )
+        Path(folder, COMMAND).write_text(yaml.safe_dump({"config": config, "arguments": arguments}, sort_keys=False))
         Path(folder, RESULT).write_text("null")
         _run_workers(node, folder)
         return json.loads(Path(folder, RESULT).read_text())
@@ -51,24 +50,22 @@ def _run_workers(node: Node, folder: str) -> None:
         for i in range(node.n_processes)
     ]
 
-    def pass_on(number: int, _: object) -> None:
+    def forward(number: int, _: object) -> None:
         for worker in workers:
             worker.send_signal(number)
 
-    usual_handlers = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
-    try:
-        status = _wait(workers)
-    finally:
-        for worker in workers:
-            worker.kill()
-            worker.wait()
-        for number, handler in usual_handlers.items():
-            signal.signal(number, handler)
+    with on_stop_signal(forward):
+        try:
+            status = _wait(workers)
+        finally:
+            for worker in workers:
+                worker.kill()
+                worker.wait()
     if status < 0:
         cause = " The system does that when memory runs out." if status == -signal.SIGKILL else ""
         raise TrainingError(f"A process was ended by {signal.Signals(-status).name}.{cause} The same command resumes.")
     if status:
-        sys.exit(status)
+        raise WorkerFailed(status)
 
 
 def free_port() -> int:
@@ -78,12 +75,12 @@ def free_port() -> int:
 
 
 def _wait(workers: list[subprocess.Popen[bytes]]) -> int:
-    """The status of the first that failed, or 0."""
+    """The exit status of the first worker that failed, or 0."""
     first_failure, deadline = 0, float("inf")
     while time.monotonic() < deadline:
         statuses = [worker.poll() for worker in workers]
         if not first_failure and any(statuses):
-            first_failure, deadline = min(filter(None, statuses)), time.monotonic() + SECONDS_TO_FOLLOW
+            first_failure, deadline = min(filter(None, statuses)), time.monotonic() + GRACE_SECONDS
         if None not in statuses:
             break
         time.sleep(0.05)

@@ -1,4 +1,4 @@
-"""This process's place among those that train together."""
+"""This process's rank and device, and collectives that also work with a single process."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,14 +9,14 @@ from torch import Tensor, distributed
 
 @dataclass(frozen=True)
 class World:
-    """Every process must enter each method, in the same order."""
+    """The methods that communicate are collectives: call them on every rank, in the same order."""
 
     device: torch.device
     rank: int = 0
     size: int = 1
     local_size: int = 1
-    hosts: Any = None
-    """A process group for what the hosts tell each other, which neither touches the devices nor times out."""
+    cpu_group: Any = None
+    """A gloo process group for small messages, which uses no GPU and in effect never times out."""
 
     @property
     def sharing(self) -> int:
@@ -43,14 +43,14 @@ class World:
     def gather(self, value: Any) -> list[Any]:
         values = [value] * self.size
         if self.size > 1:
-            distributed.all_gather_object(values, value, self.hosts)
+            distributed.all_gather_object(values, value, self.cpu_group)
         return values
 
     def count(self, *flags: bool) -> list[int]:
-        """For each flag, on how many processes it is set."""
+        """For each flag, on how many ranks it is set."""
         counts = torch.tensor(flags, dtype=torch.int64)
         if self.size > 1:
-            distributed.all_reduce(counts, group=self.hosts)
+            distributed.all_reduce(counts, group=self.cpu_group)
         return counts.tolist()
 
     def all(self, flag: bool) -> bool:

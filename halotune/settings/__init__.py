@@ -1,5 +1,6 @@
 """The settings, in small groups. docs/settings.md says what each one means."""
 
+# ruff: noqa: F401
 from halotune.settings.common import CommonSettings, HubSettings, OutputSettings, WandbSettings
 from halotune.settings.data import DataSettings, LabelSettings, SourceSettings, TemplateSettings
 from halotune.settings.fields import Auto, Checked, Identity, Precision, dotted, is_among, limited, setting
@@ -23,41 +24,3 @@ from halotune.settings.training import (
     OptimizerSettings,
     ScheduleSettings,
 )
-
-__all__ = [
-    "LABELERS",
-    "Auto",
-    "BackendSettings",
-    "Checked",
-    "CheckpointSettings",
-    "CommonSettings",
-    "DataSettings",
-    "EvaluationSettings",
-    "Feedback",
-    "Head",
-    "HubSettings",
-    "HumanlineSettings",
-    "Identity",
-    "JudgeSettings",
-    "LabelSettings",
-    "LabelerSettings",
-    "LabelingSettings",
-    "LoopSettings",
-    "ModelSettings",
-    "OptimizerSettings",
-    "OutputSettings",
-    "PeftSettings",
-    "PolicySettings",
-    "Precision",
-    "ReplyEvaluationSettings",
-    "SamplingSettings",
-    "ScheduleSettings",
-    "ServerSettings",
-    "SourceSettings",
-    "TemplateSettings",
-    "WandbSettings",
-    "dotted",
-    "is_among",
-    "limited",
-    "setting",
-]

@@ -17,9 +17,8 @@ class LabelSettings(Checked):
     threshold: float | None = None
 
     def __post_init__(self) -> None:
-        for value in {str(value).lower() for value in self.desirable} & {
-            str(value).lower() for value in self.undesirable
-        }:
+        desirable = {str(value).lower() for value in self.desirable}
+        for value in desirable & {str(value).lower() for value in self.undesirable}:
             raise UsageError(f"{value} is in both labels.desirable and labels.undesirable.")
 
 

@@ -12,10 +12,10 @@ Identity = Literal["always", "never", "if_set", "if_eval"]
 def setting(default: Any, identity: Identity, **bounds: float) -> Any:
     """A field. A callable `default` is a factory, and `bounds` have pydantic's names: gt, ge, lt, le.
 
-    `identity` says when the value counts towards a training run's name, and must be the same for it to resume:
-    "never" if it cannot change the weights, or names a file whose content counts instead;
-    "if_set" when it differs from the default, which a new setting must use so that stored runs keep their names;
-    "if_eval" when evaluation steers the training.
+    `identity` says when the value is part of a training run's identity, which names the run and must match to resume.
+    "never": it cannot change the weights, or it names a file whose content is hashed instead;
+    "if_set": only when it differs from the default. A new setting must use this, so that stored runs keep their names;
+    "if_eval": only when evaluation affects training, through schedule=plateau or early stopping.
     """
     metadata = {"identity": identity, **bounds}
     if callable(default):
@@ -24,7 +24,7 @@ def setting(default: Any, identity: Identity, **bounds: float) -> Any:
 
 
 def limited(default: Any, **bounds: float) -> Any:
-    """A bounded field of a loss or of a nested group. It counts towards the identity if its group does."""
+    """A field with bounds, in a loss or a nested group. It is part of the identity if its group is."""
     return field(default=default, metadata=bounds)
 
 
@@ -35,7 +35,7 @@ class Checked:
 
 
 def is_among(setting: str, names: Iterable[str]) -> bool:
-    """Whether it is named, or is in a group that is."""
+    """Whether `names` includes the setting, or a group that contains it."""
     return any(f"{setting}.".startswith(f"{name}.") for name in names)
 
 

@@ -15,7 +15,7 @@ LABELERS = "labeler.reward_model=NAME, labeler.function=FILE.py:NAME, or judge.u
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings(Checked):
-    """An OpenAI-compatible API. Its key is named here and never held, since settings are saved."""
+    """An OpenAI-compatible API. Settings are saved, so they hold the name of the key's variable, never the key."""
 
     group: ClassVar[str] = "server"
     url: str | None = None
@@ -78,7 +78,7 @@ class LabelingSettings(PolicySettings):
 
     @property
     def labelers(self) -> list[str]:
-        """The names of the settings that choose one."""
+        """The names of the settings that select a labeler and are set."""
         given = {
             "labeler.reward_model": self.labeler.reward_model,
             "labeler.function": self.labeler.function,

@@ -1,4 +1,4 @@
-"""What the layers below the trainer may know of a loss."""
+"""The part of a loss's interface that the layers below the trainer use."""
 
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Protocol

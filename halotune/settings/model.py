@@ -14,7 +14,7 @@ class PeftSettings(Checked):
     lora_alpha: float = limited(32, gt=0)
     target_modules: str | tuple[str, ...] = "all-linear"
     options: dict[str, Any] = field(default_factory=dict)
-    """The method's own options. Users write them straight under model.peft."""
+    """The PEFT method's own options. Users write them directly under model.peft."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,7 +24,7 @@ class OptimizerSettings(Checked):
 
 @dataclass(frozen=True, kw_only=True)
 class BackendSettings(OptimizerSettings, CommonSettings, PolicySettings):
-    """A back end also needs the optimizer, whose state it shards."""
+    """A backend also needs the optimizer, whose state it shards."""
 
     distributed: Literal["auto", "single", "ddp", "fsdp", "zero1", "zero2", "zero3"] = setting("auto", "never")
     n_processes: int | Auto = setting("auto", "never")
@@ -51,7 +51,7 @@ class EvaluationSettings(ScheduleSettings):
 
     @property
     def follows_evaluation(self) -> bool:
-        """Whether held-out metrics steer the training."""
+        """Whether held-out metrics affect training."""
         return self.schedule == "plateau" or self.early_stopping_patience is not None
 
 

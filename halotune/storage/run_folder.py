@@ -1,12 +1,11 @@
-"""A run's folder: who may write to it, and whether the run in it is new, unfinished or done."""
+"""A run folder: its lock, which files in it are halotune's, and whether its run is new, unfinished or finished."""
 
 import json
 import re
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from datetime import date
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from halotune.core.atomic import remove, write_text
 from halotune.core.errors import UsageError
-from halotune.storage.model_files import MODEL_PARTS, ModelFiles, in_the_way
+from halotune.storage.model_files import MODEL_PARTS, ModelFiles, overwrite_refused
 
 FORMAT_VERSION = 1
 TEMPLATE = "used_template.jinja"
@@ -33,15 +32,15 @@ _RESULTS = {
     "label": ("verdicts.jsonl", "scored.jsonl", "feedback.jsonl"),
 }
 _OTHER_NAMES = {"train": (*MODEL_PARTS, "checkpoints", "exports", "replies", TEMPLATE), "eval": ("replies",)}
-# What it writes in its subfolders. Users keep files there too. safetensors writes through a .tmp file.
+# The files that halotune writes in subfolders, where users keep files too. safetensors writes through a .tmp file.
 CHECKPOINT_FILE = r"manifest\.json|process\d{4}-\d{4}\.safetensors|\.tmp\w{6}"
 _IN_SUBFOLDERS = re.compile(
     rf"checkpoints/((step|best)-\d{{8}}|draft)/({CHECKPOINT_FILE})|checkpoints/failure\.json|"
     r"checkpoints/reference/(values\.f32|ends\.i64|tokens\.json)|"
     r"replies/([0-9a-f]{8}/)?(step-\d+|model|reference|opponent|verdicts)\.jsonl"
 )
-# These two are also written to folders that hold no run, so they are known by their content.
-_MARKS = {REPORT: " · halotune</title>", DATA_REPORT: '"contradictory": '}
+# These two are also written to folders that hold no run, so they are recognized by their content.
+_MARKERS = {REPORT: " · halotune</title>", DATA_REPORT: '"contradictory": '}
 
 
 class RunFolder:
@@ -52,7 +51,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
 
     def record(self) -> dict[str, Any]:
-        """What run.json says: the identity, the day that the run started, and an id for wandb.
+        """The content of run.json: the identity, the start date, and an id for wandb.
 
         Empty for a new run, and for another program's file of that name.
         """
@@ -68,14 +67,12 @@ class RunFolder:
 
     def read(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""
-        path, parse = (
-            self.path / name,
-            partial(yaml.load, Loader=yaml.CSafeLoader) if name.endswith(".yaml") else json.loads,
-        )
+        path = self.path / name
         try:
-            return dict(parse(path.read_text(encoding="utf-8"))) if path.is_file() else {}
+            text = path.read_text(encoding="utf-8") if path.is_file() else "{}"
+            return dict(yaml.load(text, yaml.CSafeLoader) if name.endswith(".yaml") else json.loads(text))
         except (ValueError, TypeError, yaml.YAMLError):
-            raise UsageError(f"{path} is damaged. Restore it, or use another run.") from None
+            raise UsageError(f"{path} is corrupt. Restore it, or use another run.") from None
 
     def holds_results(self) -> bool:
         return any(path.stat().st_size for path in self._results())
@@ -89,16 +86,16 @@ class RunFolder:
     def figure(self, name: str) -> float | None:
         return self.read("summary.json").get("eval_after", {}).get(name)
 
-    def check_holds(self, identity: dict[str, Any], overwrite: bool, inputs: Sequence[Path]) -> None:
-        """Refuses a folder that holds anything but this run, unless it is a run that may be started over.
+    def check_can_run(self, identity: dict[str, Any], overwrite: bool, inputs: Sequence[Path]) -> None:
+        """Raises if the folder holds anything but this run, or with `overwrite`, another run of the same mode.
 
-        It also refuses to go on where that would cost one of the `inputs`, or a file of the user's.
+        Also raises if the run would delete one of its `inputs`, or replace a user's file.
         """
         record = self.record()
         if not record:
             names = ("run.json", "config.yaml", "summary.json", *_RESULTS[self.mode], *_OTHER_NAMES.get(self.mode, ()))
             for path in (self.path / name for name in names):
-                if path.exists(follow_symlinks=False) and not (path.name == DATA_REPORT and _is_marked(path)):
+                if path.exists(follow_symlinks=False) and not (path.name == DATA_REPORT and _has_marker(path)):
                     raise UsageError(f"{self.path} holds {path.name}, but no halotune run. Use another exp_name.")
             return
         if (mode := record.get("mode", "train")) != self.mode:
@@ -110,35 +107,33 @@ class RunFolder:
             self._check_identity(identity, record)
             if self.is_finished():
                 return
-        for name in _MARKS.keys() & _RESULTS[self.mode]:
+        for name in _MARKERS.keys() & _RESULTS[self.mode]:
             check_may_replace(self.path / name)
-        doomed = self._own_files() if overwrite else []
+        to_delete = self._own_files() if overwrite else []
         if self.mode == "train":
             for path in self.checkpoints.glob("*") if overwrite else ():
-                # What a link leads to is not deleted, so the new run would resume from it.
+                # A symlink's target is not deleted, so the new run would resume from it.
                 if path.is_symlink() and re.fullmatch(r"(step|best)-\d{8}|reference", path.name):
-                    raise in_the_way(path)
-            ModelFiles(self.path).check_nothing_is_in_the_way()
-            doomed += [path for model in self._models(with_exports=overwrite) for path in model.ours()]
-        self._check_spares(inputs, doomed)
+                    raise overwrite_refused(path)
+            ModelFiles(self.path).check_can_save()
+            to_delete += [path for model in self._models(with_exports=overwrite) for path in model.ours()]
+        self._check_keeps_inputs(inputs, to_delete)
 
-    def _check_spares(self, inputs: Sequence[Path], doomed: list[Path]) -> None:
+    def _check_keeps_inputs(self, inputs: Sequence[Path], to_delete: list[Path]) -> None:
         root = self.path.resolve()
-        # A folder elsewhere may be made of links to the run's files.
-        places = (path.resolve() for item in inputs for path in (item, *item.glob("*")))
-        for place in (place for place in places if place.is_relative_to(root)):
-            if any(path.resolve().is_relative_to(place) for path in doomed):
-                raise UsageError(f"This run would delete {place}, which is one of its inputs. Use another exp_name.")
+        # A folder elsewhere may hold symlinks to the run's files.
+        locations = (path.resolve() for item in inputs for path in (item, *item.glob("*")))
+        for location in (location for location in locations if location.is_relative_to(root)):
+            if any(path.resolve().is_relative_to(location) for path in to_delete):
+                raise UsageError(f"This run would delete {location}, which is one of its inputs. Use another exp_name.")
 
     def _check_identity(self, identity: dict[str, Any], record: dict[str, Any]) -> None:
-        changed = [
-            name if name.startswith("the ") else f"{name} ({old} then, {identity.get(name)} now)"
-            for name, old in (
-                {name: None for name in identity if name not in record["identity"]} | record["identity"]
-            ).items()
-            if identity.get(name) != old
-        ]
-        changed.sort(key=lambda name: not name.startswith("the "))  # These are causes; `auto` settings follow them.
+        stored = record["identity"]
+        names = [*(name for name in identity if name not in stored), *stored]
+        names = [name for name in names if identity.get(name) != stored.get(name)]
+        # Content digests, such as "the data", come first: they are the cause when an `auto` setting has changed.
+        changed = [name for name in names if name.startswith("the ")]
+        changed += [f"{key} ({stored.get(key)} then, {identity.get(key)} now)" for key in names if key not in changed]
         if changed:
             raise UsageError(
                 f"{self.path} holds another run. What differs: {'; '.join(changed)}. "
@@ -147,7 +142,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system drops the lock when its holder dies, so a killed run leaves none behind."""
+        """The OS releases the lock when its process dies, so a killed run leaves none behind."""
         lock = FileLock(self.path / ".lock", timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -166,25 +161,20 @@ class RunFolder:
     def start(self, identity: dict[str, Any], today: date, arguments: Sequence[str]) -> None:
         remove(self._own_files(), self.path)
         for model in self._models(with_exports=True):
-            remove([*model.ours(), model.list], self.path)
+            remove([*model.ours(), model.manifest], self.path)
         if self.mode == "train":
-            ModelFiles(self.path).list.touch()
+            ModelFiles(self.path).manifest.touch()
         record = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex, "started": today.isoformat()}
         self.write("run.json", record | {"mode": self.mode, "arguments": list(arguments), "identity": identity})
 
     def write(self, name: str, content: dict[str, Any]) -> None:
-        text = (
-            yaml.safe_dump(content, sort_keys=False) if name.endswith(".yaml") else json.dumps(content, indent=2) + "\n"
-        )
+        is_yaml = name.endswith(".yaml")
+        text = yaml.safe_dump(content, sort_keys=False) if is_yaml else json.dumps(content, indent=2) + "\n"
         check_may_replace(self.path / name)
         write_text(self.path / name, text)
 
-    def staging(self) -> AbstractContextManager[Path]:
-        """The model that is written there replaces the folder's, once all of it is whole."""
-        return ModelFiles(self.path).staging(replaces_all=True)
-
     def _own_files(self) -> list[Path]:
-        """All but the models'. summary.json is written last and removed first, so it marks a finished run."""
+        """All but the model files. summary.json marks a finished run, so it is written last and removed first."""
         return [self.path / "summary.json", *self._results(), self.path / "config.yaml"]
 
     def _results(self) -> list[Path]:
@@ -199,21 +189,21 @@ class RunFolder:
 
 
 def numbered(folder: Path, kind: str) -> list[Path]:
-    """Its subfolders such as step-00000012, in order. A user's step-best or step-00000012.tar is none of them."""
+    """Subfolders named like step-00000012, in order. A user's step-best or step-00000012.tar does not match."""
     return sorted(path for path in folder.glob(f"{kind}-{'[0-9]' * 8}") if path.is_dir())
 
 
 def check_may_replace(path: Path) -> None:
-    if path.name in _MARKS and path.exists() and not _is_marked(path):
-        raise in_the_way(path)
+    if path.name in _MARKERS and path.exists() and not _has_marker(path):
+        raise overwrite_refused(path)
 
 
-def _is_marked(path: Path) -> bool:
-    return path.is_file() and _MARKS[path.name].encode() in path.read_bytes()
+def _has_marker(path: Path) -> bool:
+    return path.is_file() and _MARKERS[path.name].encode() in path.read_bytes()
 
 
 def run_that_made(model: Path) -> RunFolder | None:
-    """The training run that this folder is, or is the FINAL/, the adapter/ or an export of."""
+    """The training run, if `model` is its folder, its FINAL/, its adapter/ or one of its exports."""
     path = model.resolve()
     if path.name in ("FINAL", "adapter"):
         path = path.parent
