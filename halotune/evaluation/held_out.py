@@ -1,6 +1,5 @@
-"""Replies to held-out prompts: the figures that are taken from them, and the few that the report shows."""
+"""Generates replies to held-out prompts, for metrics and for the examples in the report."""
 
-from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,40 +11,40 @@ from halotune.core.console import log
 from halotune.core.errors import TrainingError, UsageError, first_line
 from halotune.evaluation import win_rate
 from halotune.evaluation.text_metrics import TextMetrics
-from halotune.inference.local import LocalSampler, id_of
-from halotune.labelers.labeler import Labeler, Sample
-from halotune.runs.identity import digest, sampling_identity
-from halotune.runs.settings import Settings
-from halotune.runtime.signals import Stopped
+from halotune.inference.local import LocalSampler, reply_id
+from halotune.labelers.labeler import Labeler, Sample, ShouldStop
+from halotune.runs.identity import digest
 from halotune.runtime.world import World
+from halotune.settings import BackendSettings, ReplyEvaluationSettings
 from halotune.storage.journal import Journal
 from halotune.trainers.backends.single import Backend
 from halotune.trainers.engine.loading import load_for_generating
 from halotune.trainers.objective import Metrics
 
-CHEAP_PARAMETERS = {"cpu": 0.7e9, "cuda": 15e9}
+SMALL_MODEL_PARAMETERS = {"cpu": 0.7e9, "cuda": 15e9}
 
 
 @dataclass
 class HeldOutReplies:
-    """Every process must enter each method that takes a back end or a world."""
+    """The methods that take a back end or a world are collectives: call them on every rank."""
 
-    settings: Settings
+    settings: ReplyEvaluationSettings
+    backend_settings: BackendSettings  # For loading the opponent.
+    required_metric: str | None  # The metric that early stopping or the plateau schedule follows.
+    sampling_identity: dict[str, Any]
     sampler: LocalSampler
+    opponent: LocalSampler | None
     labeler: Labeler | None
     text_metrics: TextMetrics | None
-    rival: LocalSampler | None
-    """For the model that `opponent` names."""
-    opponents: list[Sample] = field(default_factory=list)
-    """The replies that ours are compared with."""
+    opponents: list[Sample] = field(default_factory=list)  # The replies that the model's are compared with.
 
     def __post_init__(self) -> None:
-        prompts, settings = self.sampler.prompts, self.settings
+        prompts = self.sampler.prompts
         if self.text_metrics and not any(prompt.references for prompt in prompts):
             raise UsageError("text_metrics=true needs reference replies, but no held-out prompt has a good one.")
-        if settings.opponent == "data":
-            if lacking := [prompt for prompt in prompts if not prompt.references]:
-                raise UsageError(f"opponent=data, but the prompt in {lacking[0].place} has no good reply.")
+        if self.settings.opponent == "data":
+            if missing := [prompt for prompt in prompts if not prompt.references]:
+                raise UsageError(f"opponent=data, but the prompt in {missing[0].place} has no good reply.")
             self.opponents = [Sample(prompt, prompt.references[0]) for prompt in prompts]
 
     @property
@@ -57,81 +56,67 @@ class HeldOutReplies:
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        settings = self.settings
-        return sampling_identity(settings, self.sampler.prompts) | {
+        opponent = self.opponent.preprocessor.source.fingerprint() if self.opponent else self.settings.opponent
+        return self.sampling_identity | {
             "text_metrics": self.text_metrics and self.text_metrics.names,
             "the labeler": self.labeler and digest(self.labeler.identity()),
-            "the opponent": self.rival.preprocessor.source.fingerprint() if self.rival else settings.opponent,
+            "the opponent": opponent,
         }
 
     def is_worth_generating(self, backend: Backend) -> bool:
-        """Replies that nobody asked for are generated only where that takes seconds."""
-        is_small = backend.policy.scorer.base.num_parameters() <= CHEAP_PARAMETERS[backend.world.device.type]
+        """Unless the user asked for replies, they are generated only if that takes seconds."""
+        is_small = backend.policy.scorer.base.num_parameters() <= SMALL_MODEL_PARAMETERS[backend.world.device.type]
         return bool(self.names) or self.settings.report_replies != "auto" or (is_small and backend.n_shards == 1)
 
-    def sample_opponent(self, world: World, folder: Path, should_stop: Callable[[], bool]) -> None:
-        if self.rival:
-            backend = load_for_generating(self.rival.preprocessor.source, self.settings, world)
-            self.opponents = _replies_of(self.rival, backend, folder / "opponent.jsonl", should_stop)
+    def sample_opponent(self, world: World, folder: Path, should_stop: ShouldStop) -> None:
+        if self.opponent:
+            backend = load_for_generating(self.opponent.preprocessor.source, self.backend_settings, world)
+            self.opponents = _generate(self.opponent, backend, folder / "opponent.jsonl", should_stop)
 
-    def generate(self, backend: Backend, path: Path, should_stop: Callable[[], bool] = bool) -> list[Sample]:
-        """Replies that only the report needs are the first process's alone, and there are none if generating fails."""
+    def generate(self, backend: Backend, path: Path, should_stop: ShouldStop = lambda: False) -> list[Sample]:
+        """If only the report needs the replies, rank 0 generates them alone, and a failure returns none."""
         if self.names or backend.n_shards > 1:
-            return _replies_of(self.sampler, backend, path, should_stop)
+            return _generate(self.sampler, backend, path, should_stop)
         if not backend.world.is_first:
             return []
         alone = copy(backend)
         alone.world = backend.world.alone()
         try:
-            return _replies_of(self.sampler, alone, path, bool)
-        except Exception as error:  # A model may train well and yet not generate.
+            return _generate(self.sampler, alone, path, lambda: False)
+        except Exception as error:  # Some models can be trained but cannot generate.
             log(f"The report will show no replies, because generating them failed: {first_line(error)}")
             return []
 
-    def figures(
-        self, ours: list[Sample], world: World, folder: Path, should_stop: Callable[[], bool] = bool
-    ) -> Metrics:
-        if not self.names:
-            return {}
-        figures = self._figures(ours, folder, should_stop) if world.is_first else {}
-        return {f"eval/{name}": value for name, value in world.gather(figures)[0].items()}
+    def figures(self, ours: list[Sample], world: World, folder: Path, stop: ShouldStop = lambda: False) -> Metrics:
+        return world.gather(self.metrics(ours, folder, stop) if world.is_first else {})[0] if self.names else {}
 
-    def _figures(self, ours: list[Sample], folder: Path, should_stop: Callable[[], bool]) -> Metrics:
-        figures = {"reply_length": fmean(len(sample.text) for sample in ours)}
+    def metrics(self, ours: list[Sample], folder: Path, should_stop: ShouldStop = lambda: False) -> Metrics:
+        metrics = {"reply_length": fmean(len(sample.text) for sample in ours)}
         if self.text_metrics:
             compared = [sample for sample in ours if sample.prompt.references]
-            figures |= self.text_metrics.of([one.text for one in compared], [one.prompt.references for one in compared])
+            metrics |= self.text_metrics.of([one.text for one in compared], [one.prompt.references for one in compared])
         if self.labeler:
             journal = Journal(folder / "verdicts.jsonl")
-            outcomes = self.labeler.outcomes(list(zip(ours, self.opponents, strict=True)), journal, should_stop)
+            outcomes = self.labeler.compare(list(zip(ours, self.opponents, strict=True)), journal, should_stop)
             if all(outcome is None for outcome in outcomes):
-                raise TrainingError(f"Not one verdict could be read. {journal.path} has what the labeler said.")
-            figures |= win_rate.win_rate(outcomes)
-            figures["opponent_length"] = fmean(len(sample.text) for sample in self.opponents)
-        return figures
+                raise TrainingError(f"No verdict could be parsed. {journal.path} has the labeler's output.")
+            metrics |= win_rate.win_rate(outcomes)
+            metrics["opponent_length"] = fmean(len(sample.text) for sample in self.opponents)
+        return {f"eval/{name}": value for name, value in metrics.items()}
 
 
-def _replies_of(sampler: LocalSampler, backend: Backend, path: Path, should_stop: Callable[[], bool]) -> list[Sample]:
-    """What `path` holds already is not generated again."""
-    journal, prompts = sampler.fill(backend, path, should_stop), sampler.prompts
-    ids = [id_of((number, 0)) for number in range(len(prompts))]
-    found = backend.world.gather(list(journal.entries(id_ for id_ in ids if id_ in journal)) if journal else [])[0]
-    if len(found) < len(prompts):
-        raise Stopped(f"Stopped. The replies so far are in {path}, and the same command resumes.")
-    return [Sample(prompt, one["completion"], one["cut_off"]) for prompt, one in zip(prompts, found, strict=True)]
+def _generate(sampler: LocalSampler, backend: Backend, path: Path, should_stop: ShouldStop) -> list[Sample]:
+    journal, prompts = sampler.generate(backend, path, should_stop), sampler.prompts
+    ids = (reply_id((index, 0)) for index in range(len(prompts)))
+    entries = backend.world.gather(list(journal.entries(ids)) if journal else [])[0]
+    return [Sample(prompt, one["completion"], one["cut_off"]) for prompt, one in zip(prompts, entries, strict=True)]
 
 
 def side_by_side(columns: dict[str, list[Sample]], count: int) -> dict[str, Any]:
-    """For the report. A column that has no replies is left out."""
-    columns = {title: samples for title, samples in columns.items() if samples}
-    rows = list(zip(*columns.values(), strict=True))[:count]
-    return {
-        "titles": list(columns),
-        "rows": [
-            {
-                "prompt": list(row[0].prompt.example.prompt),
-                "replies": [{"text": sample.text, "cut_off": sample.cut_off} for sample in row],
-            }
-            for row in rows
-        ],
-    }
+    """The report's table of replies to the first `count` prompts. Empty columns are left out."""
+    columns = {title: samples[:count] for title, samples in columns.items() if samples}
+    rows = [
+        {"prompt": row[0].prompt.example.prompt, "replies": [{"text": one.text, "cut_off": one.cut_off} for one in row]}
+        for row in zip(*columns.values(), strict=True)
+    ]
+    return {"titles": list(columns), "rows": rows}

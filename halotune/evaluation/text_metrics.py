@@ -1,4 +1,4 @@
-"""How close replies are to reference replies: BLEU, ROUGE, METEOR and token F1, each from 0 to 1."""
+"""Compares replies with reference replies: BLEU, ROUGE, METEOR and token F1, each from 0 to 1."""
 
 import re
 from collections.abc import Sequence
@@ -25,24 +25,21 @@ class TextMetrics:
         return ["bleu", *_ROUGES, "meteor" if self._wordnet else "meteor_no_synonyms", "token_f1"]
 
     def of(self, replies: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
-        """BLEU is the corpus's. The others are means over the replies, each against its closest reference."""
+        """BLEU is corpus-level. The others are averaged over replies, each scored against its best reference."""
         import sacrebleu
         from nltk.translate.meteor_score import meteor_score
         from rouge_score.rouge_scorer import RougeScorer
 
         # rouge-score's own tokenizer drops every letter outside ASCII.
         rouge = RougeScorer(_ROUGES, tokenizer=SimpleNamespace(tokenize=_words))
-        unigrams = RougeScorer(["rouge1"], tokenizer=SimpleNamespace(tokenize=_answer_words))
+        unigrams = RougeScorer(["rouge1"], tokenizer=SimpleNamespace(tokenize=_squad_words))
         wordnet = self._wordnet or SimpleNamespace(synsets=lambda _: [])
 
-        def row(reply: str, wanted: Sequence[str]) -> list[float]:
-            rouges = rouge.score_multi(wanted, reply)
-            meteor = meteor_score(map(_words, wanted), _words(reply), wordnet=wordnet)
-            return [
-                *(rouges[name].fmeasure for name in _ROUGES),
-                meteor,
-                unigrams.score_multi(wanted, reply)["rouge1"].fmeasure,
-            ]
+        def row(reply: str, targets: Sequence[str]) -> list[float]:
+            rouges = rouge.score_multi(targets, reply)
+            meteor = meteor_score(map(_words, targets), _words(reply), wordnet=wordnet)
+            token_f1 = unigrams.score_multi(targets, reply)["rouge1"].fmeasure
+            return [*(rouges[name].fmeasure for name in _ROUGES), meteor, token_f1]
 
         bleu = sacrebleu.corpus_bleu(replies, list(zip_longest(*references))).score / 100
         means = map(fmean, zip(*map(row, replies, references), strict=True))
@@ -65,6 +62,6 @@ def _words(text: str) -> list[str]:
     return re.findall(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W_\u3040-\u30ff\u3400-\u9fff]+", text.lower())
 
 
-def _answer_words(text: str) -> list[str]:
-    """As SQuAD's F1 counts them: without case, punctuation or articles."""
+def _squad_words(text: str) -> list[str]:
+    """Normalizes as SQuAD's F1 does: without case, punctuation or articles."""
     return [word for word in _words(re.sub(r"[^\w\s]|_", "", text)) if word not in ("a", "an", "the")]

@@ -1,1 +1,1 @@
-"""What scores a reply or compares two: a reward model, a function or a judge."""
+"""Labelers score a reply or compare two: a reward model, a Python function or an LLM judge."""

@@ -1,4 +1,4 @@
-"""Turns scored samples into rows that training reads."""
+"""Turns scored samples into rows of training data."""
 
 from collections.abc import Iterator, Sequence
 from statistics import fmean
@@ -6,11 +6,8 @@ from typing import Any
 
 from halotune.labelers.labeler import Sample
 
-Scored = Sequence[tuple[Sample, float]]
 Rows = Iterator[dict[str, Any]]
-
-FORMS = {"pairs": "paired", "labels": "binary", "demonstrations": "binary", "scores": "scored"}
-"""The form of feedback that each kind of loss takes."""
+Scored = Sequence[tuple[Sample, float]]
 
 
 def scored_rows(scored: Scored) -> Rows:
@@ -18,18 +15,13 @@ def scored_rows(scored: Scored) -> Rows:
         yield sample.prompt.columns | {"completion": sample.text, "score": score, "cut_off": sample.cut_off}
 
 
-def binary_rows(scored: Scored, threshold: float) -> Rows:
-    return (row | {"label": row["score"] >= threshold} for row in scored_rows(scored))
-
-
-def default_threshold(scored: Scored) -> float | None:
-    """A half for verdicts of true and false. Else the mean, which parts the scores unless all of them are equal."""
-    scores = {score for _, score in scored}
-    return 0.5 if scores <= {0, 1} else fmean(score for _, score in scored) if len(scores) > 1 else None
+def default_threshold(scores: Sequence[float]) -> float | None:
+    """0.5 for true/false scores, and otherwise the mean. None if all the scores are equal."""
+    return 0.5 if {*scores} <= {0, 1} else fmean(scores) if len({*scores}) > 1 else None
 
 
 def paired_rows(scored: Scored) -> Rows:
-    """A prompt's best reply against its worst, its second best against its second worst, and so on, but no tie."""
+    """Pairs a prompt's best reply with its worst, its second best with its second worst, and so on. Skips ties."""
     by_prompt: dict[int, list[tuple[Sample, float]]] = {}
     for sample, score in scored:
         by_prompt.setdefault(sample.prompt.key, []).append((sample, score))

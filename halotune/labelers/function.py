@@ -1,4 +1,4 @@
-"""Scores from the user's own Python function."""
+"""Scores replies with the user's Python function."""
 
 import inspect
 import math
@@ -13,7 +13,7 @@ from halotune.core.user_code import import_object, is_import_path, source_of
 from halotune.labelers.labeler import Labeler, Sample, ShouldStop, Verdicts
 
 
-class Function(Labeler):
+class FunctionLabeler(Labeler):
     def __init__(self, path: str) -> None:
         if not is_import_path(path) or path.endswith(".py"):
             raise UsageError(f"labeler.function={path} is not an import path. Write FILE.py:NAME or MODULE.NAME.")
@@ -31,17 +31,16 @@ class Function(Labeler):
         for key, sample in samples.items():
             if should_stop():
                 return
+            prompt = sample.prompt
             try:
-                score = self.function(deepcopy(sample.prompt.as_written), sample.text)
+                score = self.function(deepcopy(prompt.as_written), sample.text)
             except Exception as error:
-                error.add_note(
-                    f"In {self.path}, for {sample.prompt.place}. A prompt is a string or a list of messages."
-                )
+                error.add_note(f"In {self.path}, for {prompt.place}. A prompt is a string or a list of messages.")
                 raise
             if not (score is None or (hasattr(score, "__float__") and not np.ndim(score))):
                 raise UsageError(
-                    f"labeler.function={self.path} returned {score!r:.60} for {sample.prompt.place}. "
-                    "It must return a number, True or False, or None where it has no verdict."
+                    f"labeler.function={self.path} returned {score!r:.60} for {prompt.place}. "
+                    "It must return a number, True or False, or None to skip the reply."
                 )
-            is_read = score is not None and math.isfinite(score)
-            yield {"id": key, "score": float(score) if is_read else None, "said": None if is_read else repr(score)}
+            is_valid = score is not None and math.isfinite(score)
+            yield {"id": key, "score": float(score) if is_valid else None, "said": None if is_valid else repr(score)}

@@ -1,15 +1,17 @@
-"""Verdicts from a language model behind an OpenAI-compatible API."""
+"""Rates and compares replies with a language model behind an OpenAI-compatible API."""
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import batched
 from typing import Any
 
 from halotune.core.console import log
 from halotune.core.errors import first_line
-from halotune.inference.server import GREETING, Server, Unanswered
-from halotune.labelers.labeler import Labeler, Sample, ShouldStop, Verdicts, through_journal
+from halotune.inference.server import PROBE, Server, ServerUnavailable
+from halotune.labelers.labeler import Labeler, Pair, Sample, ShouldStop, Verdicts, cached_scores
 from halotune.settings import JudgeSettings
 from halotune.storage.journal import Journal
 
@@ -30,8 +32,10 @@ _COMPARING = {
     "task": "Decide which of two replies to a conversation is better. Their order means nothing.",
     "verdict": '"Winner: A", "Winner: B" or "Winner: tie".',
 }
-# A server would read these as its template's own tokens, so their first character is spelled out.
+# A server would tokenize these as special tokens, so their first character gets a JSON escape.
 _CONTROL_TOKEN = re.compile(r"<(?=[|\uff5c]|/?(s|bos|eos|pad|\w+_\w+)>|\w+\|>)|\[(?=/?[A-Z_]{4,}\])")
+
+Parse = Callable[[str], float | None]
 
 
 class Judge(Labeler):
@@ -44,66 +48,52 @@ class Judge(Labeler):
     def check(self) -> None:
         server = Server(replace(self.settings, retries=0), self.server.optional)
         try:
-            list(server.answers([(0, _request(GREETING))], bool))
-        except Unanswered as error:  # It may be back when it is needed.
+            list(server.complete([(0, _request(PROBE))], lambda: False))
+        except ServerUnavailable as error:  # It may be back up by the first evaluation.
             log(first_line(error))
 
     def verdicts(self, samples: Mapping[str, Sample], should_stop: ShouldStop) -> Verdicts:
-        material = ((key, _conversation(sample) | {"reply": sample.text}) for key, sample in samples.items())
-        return self._ask(_RATING, material, read_rating, should_stop)
+        material = {key: _material(sample, reply=sample.text) for key, sample in samples.items()}
+        return self._ask(_RATING, parse_rating, material, should_stop)
 
-    def outcomes(
-        self, contests: Sequence[tuple[Sample, Sample]], journal: Journal, should_stop: ShouldStop
-    ) -> list[float | None]:
-        """The mean over both orders, so that a liking for the first or the second cancels out."""
-        unlike = [contest for contest in contests if contest[0].text != contest[1].text]
-        orders = [(a.key + b.key, (a, b)) for contest in unlike for a, b in (contest, contest[::-1])]
-        wins = through_journal(orders, self._winners, journal, should_stop)
-        means = (
-            None if a is None or b is None else (a + 1 - b) / 2 for a, b in zip(wins[::2], wins[1::2], strict=True)
-        )
-        return [0.5 if first.text == second.text else next(means) for first, second in contests]
+    def compare(self, pairs: Sequence[Pair], journal: Journal, should_stop: ShouldStop) -> list[float | None]:
+        """Averages over both orders of each pair, so that the judge's position bias cancels out."""
+        orders = (order for pair in pairs if pair[0].text != pair[1].text for order in (pair, pair[::-1]))
+        material = [(a.key + b.key, _material(a, A=a.text, B=b.text)) for a, b in orders]
+        wins = cached_scores(material, partial(self._ask, _COMPARING, parse_winner), journal, should_stop)
+        means = (None if a is None or b is None else (a + 1 - b) / 2 for a, b in batched(wins, 2))
+        return [0.5 if a.text == b.text else next(means) for a, b in pairs]
 
-    def _winners(self, contests: Mapping[str, tuple[Sample, Sample]], should_stop: ShouldStop) -> Verdicts:
-        material = ((key, _conversation(a) | {"A": a.text, "B": b.text}) for key, (a, b) in contests.items())
-        return self._ask(_COMPARING, material, read_winner, should_stop)
-
-    def _ask(
-        self,
-        wording: dict[str, str],
-        material: Iterable[tuple[str, dict[str, Any]]],
-        read: Callable[[str], float | None],
-        should_stop: ShouldStop,
-    ) -> Verdicts:
+    def _ask(self, task: dict[str, str], parse: Parse, material: Mapping[str, Any], stop: ShouldStop) -> Verdicts:
         def request(content: dict[str, Any]) -> dict[str, Any]:
             text = _CONTROL_TOKEN.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(content, ensure_ascii=False))
-            question = _QUESTION.format(criteria=self.settings.criteria, material=text, **wording)
+            question = _QUESTION.format(criteria=self.settings.criteria, material=text, **task)
             return _request([{"role": "user", "content": question}])
 
-        for key, answer in self.server.answers(((key, request(content)) for key, content in material), should_stop):
+        for key, answer in self.server.complete(((key, request(content)) for key, content in material.items()), stop):
             said = answer.refusal or "[cut off: raise judge.options.max_tokens] " * answer.cut_off + answer.text
-            yield {"id": key, "score": None if answer.cut_off else read(answer.text), "said": said}
+            yield {"id": key, "score": None if answer.cut_off else parse(answer.text), "said": said}
 
 
 def _request(messages: list[dict[str, str]]) -> dict[str, Any]:
     return {"messages": messages, "temperature": 0, "max_tokens": 1024}
 
 
-def read_rating(answer: str) -> float | None:
+def parse_rating(answer: str) -> float | None:
     match = re.search(r"(?:^|(?:score|rating) ?:? ?)(\d+(?:\.\d+)?)(?: ?(?:/|out of) ?10)?$", _last_line(answer))
     return float(match[1]) if match and 1 <= float(match[1]) <= 10 else None
 
 
-def read_winner(answer: str) -> float | None:
+def parse_winner(answer: str) -> float | None:
     match = re.search(r"(?:^|winner ?: ?)(?:reply )?(a|b|tie)$", _last_line(answer))
     return {"a": 1.0, "b": 0.0, "tie": 0.5}[match[1]] if match else None
 
 
 def _last_line(answer: str) -> str:
-    """Only the end counts, since the reasons may quote a reply that awards itself a score."""
+    """Only the last line is parsed, because the judge may quote a reply that awards itself a score."""
     line = answer.strip().rpartition("\n")[2].lower()
     return " ".join(re.sub(r"[*_#`\[\]]", "", line).split()).removesuffix(".")
 
 
-def _conversation(sample: Sample) -> dict[str, Any]:
-    return {"conversation": list(sample.prompt.example.prompt)}
+def _material(sample: Sample, **replies: str) -> dict[str, Any]:
+    return {"conversation": sample.prompt.example.prompt, **replies}

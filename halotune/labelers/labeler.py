@@ -1,7 +1,8 @@
-"""What every labeler does. Verdicts go into a journal under their content's key, so that none is paid for twice."""
+"""The base class of labelers. Verdicts are cached in a journal by content hash, so that none is computed twice."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import batched
 from typing import Any
 
 import xxhash
@@ -12,8 +13,7 @@ from halotune.runtime.signals import Stopped
 from halotune.storage.journal import Entry, Journal
 
 ShouldStop = Callable[[], bool]
-Verdicts = Iterator[Entry]
-"""Each has an `id` and a `score`, which is None if it could not be read."""
+Verdicts = Iterator[Entry]  # Each has an `id`, and a `score` that is None if the verdict could not be parsed.
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,52 +21,48 @@ class Sample:
     prompt: Prompt
     text: str
     cut_off: bool = False
-    score: float | None = None
-    """As the data has it."""
+    score: float | None = None  # From the dataset, if it has scores.
 
     @property
     def key(self) -> str:
         return xxhash.xxh3_128_hexdigest(f"{self.prompt.key} {self.text}".encode())
 
 
+Pair = tuple[Sample, Sample]
+
+
 class Labeler:
-    natural_threshold: float | None = None
-    """Where its scores pass from bad to good, if they have such a point."""
+    default_threshold: float | None = None  # The score that separates good from bad, if there is a natural one.
 
     def identity(self) -> Any:
-        """Whatever decides its verdicts."""
+        """Everything that affects the verdicts. It is hashed into the run's identity."""
         raise NotImplementedError
 
     def check(self) -> None:
-        """Raises now for a mistake that would otherwise show only after some training."""
+        """Raises for a wrong setting that would otherwise be found only after some training."""
 
     def verdicts(self, samples: Mapping[str, Sample], should_stop: ShouldStop) -> Verdicts:
         raise NotImplementedError
 
     def scores(self, samples: Sequence[Sample], journal: Journal, should_stop: ShouldStop) -> list[float | None]:
-        return through_journal([(sample.key, sample) for sample in samples], self.verdicts, journal, should_stop)
+        return cached_scores([(sample.key, sample) for sample in samples], self.verdicts, journal, should_stop)
 
-    def outcomes(
-        self, contests: Sequence[tuple[Sample, Sample]], journal: Journal, should_stop: ShouldStop
-    ) -> list[float | None]:
-        """1 where the first reply is better, 0 where the second is, and a half for a tie."""
-        scores = self.scores([sample for contest in contests for sample in contest], journal, should_stop)
-        return [
-            None if first is None or second is None else (first > second) + (first == second) / 2
-            for first, second in zip(scores[0::2], scores[1::2], strict=True)
-        ]
+    def compare(self, pairs: Sequence[Pair], journal: Journal, should_stop: ShouldStop) -> list[float | None]:
+        """For each pair: 1 if the first reply is better, 0 if the second is, and 0.5 for a tie."""
+        scores = self.scores([sample for pair in pairs for sample in pair], journal, should_stop)
+        return [None if a is None or b is None else (a > b) + (a == b) / 2 for a, b in batched(scores, 2)]
 
 
-def through_journal[T](
+def cached_scores[T](
     items: Sequence[tuple[str, T]],
-    decide: Callable[[Mapping[str, T], ShouldStop], Verdicts],
+    compute: Callable[[Mapping[str, T], ShouldStop], Verdicts],
     journal: Journal,
     should_stop: ShouldStop,
 ) -> list[float | None]:
     distinct = dict(items)
     if missing := {key: item for key, item in distinct.items() if key not in journal}:
         with Progress("Labelling", len(distinct), "verdicts", len(distinct) - len(missing)) as progress:
-            journal.add(progress.over(decide(missing, should_stop)))
+            journal.add(progress.over(compute(missing, should_stop)))
     if any(key not in journal for key in missing):
         raise Stopped(f"Stopped. The verdicts so far are in {journal.path}, and the same command resumes.")
     return [entry["score"] for entry in journal.entries(key for key, _ in items)]

@@ -1,1 +1,1 @@
-"""What a run shows of itself: report.html and the model card. Both are made from the run's folder alone."""
+"""Writes report.html and the model card, from the files in a run's folder."""

@@ -1,4 +1,4 @@
-"""FINAL/README.md. It travels with the model, so it holds no row of data, absolute path or server's address."""
+"""Writes FINAL/README.md. It is shared with the model, so it has no data rows, absolute paths or server URLs."""
 
 import re
 import shlex
@@ -17,7 +17,7 @@ _PRIVATE = ("cache_dir", "judge.url", "wandb.", "hydra.")
 
 
 def write_model_card(folder: RunFolder, final: Path, summary: dict[str, Any]) -> None:
-    run = RunView.of(folder, summary)
+    run = RunView(folder, summary)
     model, loss = run.config["model"], run.config["loss"]["name"]
     start = model["load_from"] or model["name_or_path"]
     header: dict[str, Any] = {"tags": ["halotune", loss]}
@@ -26,15 +26,15 @@ def write_model_card(folder: RunFolder, final: Path, summary: dict[str, Any]) ->
         header |= {"library_name": "transformers", "pipeline_tag": task}
     if not PurePath(start).is_absolute():
         header["base_model"] = start
-    origin = _code(_without_folders(start))
+    origin = _code(_strip_paths(start))
     lines = [
-        f"---\n{yaml.safe_dump(header)}---\n\n# {_code(_without_folders(run.config['exp_name']))}\n",
-        f"{origin}, trained with {_code(loss)} by halotune, as it was after step {summary['saved_step']:,}. "
-        f"{summary['changed_parameters']:,} parameters differ from the start. "
+        f"---\n{yaml.safe_dump(header)}---\n\n# {_code(_strip_paths(run.config['exp_name']))}\n",
+        f"{origin}, trained with {_code(loss)} by halotune and saved after step {summary['saved_step']:,}. "
+        f"{summary['changed_parameters']:,} parameters differ from the starting model. "
         f"Load it with {'transformers' if 'library_name' in header else '`halotune.load(path)`'}.\n",
         *_command(run),
         *_data(run),
-        *_figures(run),
+        *_metrics(run),
     ]
     with ModelFiles(final.parent).staging(replaces_all=False) as staging:
         (staging / final.name).mkdir()
@@ -44,27 +44,24 @@ def write_model_card(folder: RunFolder, final: Path, summary: dict[str, Any]) ->
 def _command(run: RunView) -> Iterator[str]:
     shown = [argument for argument in run.record.get("arguments", ()) if not argument.lstrip("+").startswith(_PRIVATE)]
     if shown:
-        plain = (_without_folders(re.sub(r"^\+\+", "", argument)) for argument in shown)
+        plain = (_strip_paths(re.sub(r"^\+\+", "", argument)) for argument in shown)
         yield f"## Command\n\n    {' '.join(shlex.join(['halotune', *plain]).split())}\n"
-    config = run.config
-    yield (
-        f"The peak learning rate was {config['lr']:g}, with {config['model']['batch_size']} examples a step, "
-        f"in {config['precision']}.\n"
-    )
+    lr, batch_size, precision = run.config["lr"], run.config["model"]["batch_size"], run.config["precision"]
+    yield f"The peak learning rate was {lr:g}, the batch size {batch_size} and the precision {precision}.\n"
 
 
 def _data(run: RunView) -> Iterator[str]:
     columns = ("examples", "pairs", "desirable", "undesirable", "truncated")
-    yield f"## Data\n\n{', '.join(_code(_without_folders(item)) for item in run.config['datasets'])}\n"
+    yield f"## Data\n\n{', '.join(_code(_strip_paths(item)) for item in run.config['datasets'])}\n"
     yield f"| | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|"
-    for side, counts in run.data.items():
-        yield f"| {side} | {' | '.join(f'{counts[name]:,}' for name in columns)} |"
+    for split, counts in run.data.items():
+        yield f"| {split} | {' | '.join(f'{counts[name]:,}' for name in columns)} |"
 
 
-def _figures(run: RunView) -> Iterator[str]:
-    yield "\n## Held-out figures\n"
+def _metrics(run: RunView) -> Iterator[str]:
+    yield "\n## Held-out metrics\n"
     if not run.after:
-        yield "None were taken for these weights.\n"
+        yield "These weights were not evaluated.\n"
         return
     yield f"On {run.n_evaluated:,} examples.\n\n| | before | after |\n|---|---|---|"
     for name, value in run.after.items():
@@ -73,8 +70,8 @@ def _figures(run: RunView) -> Iterator[str]:
     yield ""
 
 
-def _without_folders(text: str) -> str:
-    """Of an absolute path, the last name stays; of a run's model, the run's name too."""
+def _strip_paths(text: str) -> str:
+    """Shortens each absolute path to its last component, or to RUN/FINAL or RUN/adapter for a run's model."""
     return re.sub(r"(?<![\w./-])[~/][^,\]'\"]*?([^/,\]'\"]+(?:/FINAL|/adapter)?)/?(?=$|[,\]'\"])", r"\1", text)
 
 

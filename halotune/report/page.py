@@ -1,28 +1,26 @@
-"""report.html: one run or several, on a page that needs no script and no network."""
+"""Writes report.html for one run or several. The page needs no JavaScript and no network."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from datetime import timedelta
-from functools import cache
-from itertools import cycle, product
+from itertools import cycle, product, starmap
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import xxhash
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from halotune.core.atomic import write_text
 from halotune.core.console import gigabytes, log
 from halotune.core.errors import UsageError
-from halotune.report.charts import COLOURS, Chart, Line, chart
+from halotune.report import verdict
+from halotune.report.charts import COLOURS, JINJA, Line, chart
 from halotune.report.run_view import RunView
-from halotune.report.verdict import verdict_on
 from halotune.runs.settings import ReportSettings
 from halotune.settings import dotted
 from halotune.storage.run_folder import REPORT, RunFolder, check_may_replace
 
-# Each chart's figures. One that training logs is drawn with its held-out twin.
+# Each chart's metrics. The held-out value of each, eval/NAME, is drawn in the same chart.
 _CHARTS = {
     "Loss": ["loss"],
     "Rewards": ["rewards/chosen", "rewards/rejected"],
@@ -33,12 +31,9 @@ _CHARTS = {
     "Overlap with reference replies": ["bleu", "rougeL"],
     "Gradient norm": ["grad_norm"],
     "Learning rate": ["lr"],
-    "Tokens a second": ["tokens_per_second"],
+    "Tokens per second": ["tokens_per_second"],
 }
 _COUNTS = ("examples", "pairs", "desirable", "undesirable", "truncated_prompts", "truncated_replies", "duplicates")
-
-Table = dict[str, list[str]]
-"""Each row's title, and its cell for each run."""
 
 
 def compare_runs(settings: ReportSettings) -> None:
@@ -64,64 +59,47 @@ def compare_runs(settings: ReportSettings) -> None:
 
 
 def write_report(folders: list[RunFolder], path: Path, summary: dict[str, Any] | None = None) -> None:
-    """`summary` is for a single run that has yet to write its own."""
-    runs = [RunView.of(folder, summary) for folder in folders]
+    """Pass `summary` for a single run that has not written summary.json yet."""
+    runs = [RunView(folder, summary) for folder in folders]
     if len({run.name for run in runs}) < len(runs):
-        runs = [replace(run, name=str(folder.path)) for run, folder in zip(runs, folders, strict=True)]
+        for run, folder in zip(runs, folders, strict=True):
+            run.name = str(folder.path)
     settings = _table(runs, lambda run: dotted(run.config))
+    differing = {name: cells for name, cells in settings.items() if len(set(cells)) > 1 and name != "exp_name"}
     tables = {
-        "Held-out figures": _table(runs, _figures),
+        "Settings that differ": differing,
+        "Held-out metrics": _table(runs, _metrics),
         "Data": _table(runs, _data),
         "Speed and memory": _table(runs, _speed),
     }
-    differing = {name: cells for name, cells in settings.items() if len(set(cells)) > 1 and name != "exp_name"}
-    page = render(
-        "report.html.jinja",
-        runs=runs,
-        verdicts=list(map(verdict_on, runs)),
-        charts=list(_charts(runs)),
-        tables={"Settings that differ": differing, **tables},
-        settings=settings,
-    )
+    template = JINJA.get_template("report.html.jinja")
+    page = template.render(runs=runs, verdict=verdict, charts=list(_charts(runs)), tables=tables, settings=settings)
     check_may_replace(path)
     write_text(path, page)
 
 
-def render(template: str, **values: Any) -> str:
-    return _environment().get_template(template).render(values)
-
-
-@cache
-def _environment() -> Environment:
-    loader = FileSystemLoader(Path(__file__).parent)
-    return Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-
-
-def _charts(runs: list[RunView]) -> Iterator[Chart]:
-    """A single run's figures share a chart, each in its colour. Of several runs, each has its colour."""
+def _charts(runs: list[RunView]) -> Iterator[str]:
+    """With one run, each metric has its own colour. With several, each run has a colour and each metric a chart."""
     trained = [(run, colour) for run, colour in zip(runs, cycle(COLOURS)) if run.is_training]
-    for title, figures in _CHARTS.items():
-        lines: dict[str, list[Line]] = {}
-        for (figure, figures_colour), (run, runs_colour) in product(zip(figures, COLOURS, strict=False), trained):
-            heading = f"{title}: {figure.rpartition('/')[2]}" if runs[1:] and figures[1:] else title
-            look = (run.name, runs_colour) if runs[1:] else (figure, figures_colour)
-            lines.setdefault(heading, []).extend(_lines(run, figure, *look))
-        yield from (chart(heading, found) for heading, found in lines.items() if found)
+    for title, metrics in _CHARTS.items():
+        lines = defaultdict[str, list[Line]](list)
+        for (metric, metric_colour), (run, run_colour) in product(zip(metrics, COLOURS, strict=False), trained):
+            heading = f"{title}: {metric.rpartition('/')[2]}" if runs[1:] and metrics[1:] else title
+            name, colour = (run.name, run_colour) if runs[1:] else (metric, metric_colour)
+            if points := run.curves.get(metric):
+                lines[heading].append(Line(name, points, colour))
+            if points := run.curves.get(f"eval/{metric}"):
+                lines[heading].append(Line(f"{name}, held out", points, colour, has_markers=True))
+        yield from starmap(chart, lines.items())
 
 
-def _lines(run: RunView, figure: str, name: str, colour: str) -> Iterator[Line]:
-    if figure in run.curves:
-        yield Line(name, run.curves[figure], colour)
-    if f"eval/{figure}" in run.curves:
-        yield Line(f"{name}, held out", run.curves[f"eval/{figure}"], colour, is_marked=True)
-
-
-def _table(runs: list[RunView], cells_of: Callable[[RunView], dict[str, Any]]) -> Table:
+def _table(runs: list[RunView], cells_of: Callable[[RunView], dict[str, Any]]) -> dict[str, list[str]]:
+    """Maps each row's title to its cell for each run."""
     columns = list(map(cells_of, runs))
     return {title: [str(column.get(title, "")) for column in columns] for column in columns for title in column}
 
 
-def _figures(run: RunView) -> dict[str, str]:
+def _metrics(run: RunView) -> dict[str, str]:
     before = run.before
     return {
         name.removeprefix("eval/"): f"{before[name]:.4g} → {value:.4g}" if name in before else f"{value:.4g}"
@@ -131,11 +109,11 @@ def _figures(run: RunView) -> dict[str, str]:
 
 def _data(run: RunView) -> dict[str, str]:
     cells: dict[str, str] = {}
-    for side, counts in run.data.items():
-        if run.is_training or side == "test":
+    for split, counts in run.data.items():
+        if run.is_training or split == "test":
             shown = {name.replace("_", " "): counts[name] for name in _COUNTS if counts[name] or "truncated" in name}
             shown |= {f"dropped for {reason}": count for reason, count in counts["dropped"].items()}
-            cells |= {f"{side}: {name}": f"{count:,}" for name, count in shown.items()}
+            cells |= {f"{split}: {name}": f"{count:,}" for name, count in shown.items()}
     return cells
 
 
@@ -144,10 +122,10 @@ def _speed(run: RunView) -> dict[str, str]:
     summary = run.summary
     if seconds := run.values("seconds"):
         cells["steps"] = f"{len(seconds):,}"
-        cells["time in steps"] = str(timedelta(seconds=round(sum(seconds))))
-        cells["tokens a second (median)"] = f"{median(run.values('tokens_per_second')):,.0f}"
+        cells["training time"] = str(timedelta(seconds=round(sum(seconds))))
+        cells["tokens per second (median)"] = f"{median(run.values('tokens_per_second')):,.0f}"
     if "peak_memory_bytes" in summary:
-        cells["peak memory a process"] = gigabytes(summary["peak_memory_bytes"])
+        cells["peak memory per process"] = gigabytes(summary["peak_memory_bytes"])
         cells["processes"] = f"{summary['world_size']} ({summary['distributed']})"
-        cells["arithmetic"] = f"{summary['precision']}, {summary['attention']} attention"
+        cells["precision"] = f"{summary['precision']}, {summary['attention']} attention"
     return cells

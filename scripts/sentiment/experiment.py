@@ -21,13 +21,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from halotune.cli import main as halotune
 from halotune.report.charts import COLOURS, Line, chart
-from halotune.report.page import render
 
 HERE = Path(__file__).parent
-MODEL, READER = "distilbert/distilgpt2", "openai-community/gpt2"
+MODEL, FLUENCY_MODEL = "distilbert/distilgpt2", "openai-community/gpt2"
 LABELER = "labeler.reward_model=distilbert/distilbert-base-uncased-finetuned-sst-2-english labeler.reads=reply"
 SAMPLING = "mode=sample template=plain max_new_tokens=20 temperature=1 top_p=0.9"
-POINTS_A_RUN = 3
+POINTS_PER_RUN = 3
 
 # Each run's feedback and settings. With a tenth of the desirable rows, it takes two epochs to make as many steps.
 SCARCE = "loss=kto frac_unique_desirable=0.1 n_epochs=2"
@@ -46,9 +45,9 @@ class Experiment:
     n_samples: int
     lr: float
 
-    def run(self, name: str, settings: str, *places: str) -> Path:
+    def run(self, name: str, settings: str, *paths: str) -> Path:
         with (self.folder / "log.txt").open("a", encoding="utf-8") as log, redirect_stdout(log):
-            halotune([*settings.split(), *places, f"cache_dir='{self.folder}'", f"exp_name={name}"])
+            halotune([*settings.split(), *paths, f"cache_dir='{self.folder}'", f"exp_name={name}"])
         return self.folder / name
 
     def feedback(self) -> dict[str, Path]:
@@ -59,53 +58,51 @@ class Experiment:
         return {"binary": binary / "feedback.jsonl", "paired": paired / "feedback.jsonl"}
 
     def curve(self, name: str, settings: str, feedback: Path) -> list[dict[str, Any]]:
-        """The held-out figures of a run's checkpoints, and of its final model."""
+        """The held-out metrics of a run's checkpoints, and of its final model."""
         result = self.folder / f"{name}.json"
         if not result.exists():
             settings += f" model.name_or_path={MODEL} template=plain test_fraction=0 lr={self.lr} schedule=constant"
             self.run(f"{name}-check", f"{settings} mode=check", _data(feedback))
             n_examples = json.loads((self.folder / f"{name}-check/data_report.json").read_text())["train"]["examples"]
-            every = math.ceil(n_examples * (2 if SCARCE in settings else 1) / POINTS_A_RUN)
-            run = self.run(name, f"{settings} save_every={every} keep_checkpoints={POINTS_A_RUN}", _data(feedback))
-            for path in sorted(run.glob("checkpoints/step-*"))[: POINTS_A_RUN - 1]:
+            every = math.ceil(n_examples * (2 if SCARCE in settings else 1) / POINTS_PER_RUN)
+            run = self.run(name, f"{settings} save_every={every} keep_checkpoints={POINTS_PER_RUN}", _data(feedback))
+            for path in sorted(run.glob("checkpoints/step-*"))[: POINTS_PER_RUN - 1]:
                 self.run(name, f"mode=export checkpoint={int(path.name.removeprefix('step-'))}")
             models = [*sorted(run.glob("exports/*/FINAL")), run / "FINAL"]
-            result.write_text(json.dumps([self.try_out(f"{name}-{i}", str(model)) for i, model in enumerate(models)]))
-            for bulky in ("checkpoints", "exports"):
-                shutil.rmtree(run / bulky, ignore_errors=True)
+            result.write_text(json.dumps([self.evaluate(f"{name}-{i}", str(model)) for i, model in enumerate(models)]))
+            for subfolder in ("checkpoints", "exports"):
+                shutil.rmtree(run / subfolder, ignore_errors=True)
         return json.loads(result.read_text())
 
-    def try_out(self, name: str, model: str) -> dict[str, Any]:
-        places = (f"model.name_or_path='{model}'", _data(HERE / "test.txt"))
-        samples = self.run(f"{name}-samples", f"{SAMPLING} n_samples=8", *places) / "samples.jsonl"
-        scores = [
-            row["score"]
-            for row in _rows(self.run(f"{name}-labels", f"mode=label {LABELER}", _data(samples)) / "scored.jsonl")
-        ]
+    def evaluate(self, name: str, model: str) -> dict[str, Any]:
+        paths = (f"model.name_or_path='{model}'", _data(HERE / "test.txt"))
+        samples = self.run(f"{name}-samples", f"{SAMPLING} n_samples=8", *paths) / "samples.jsonl"
+        labels = self.run(f"{name}-labels", f"mode=label {LABELER}", _data(samples))
+        scores = [row["score"] for row in _rows(labels / "scored.jsonl")]
         rows = _rows(samples)
         # An empty continuation has no label, and counts as not positive.
-        figures = {"positive": sum(score >= 0.5 for score in scores) / len(rows), "reward": sum(scores) / len(rows)}
-        return figures | _drift(model, rows) | {"example": rows[0]["prompt"] + rows[0]["completion"]}
+        metrics = {"positive": sum(score >= 0.5 for score in scores) / len(rows), "reward": sum(scores) / len(rows)}
+        return metrics | _kl_and_fluency(model, rows) | {"example": rows[0]["prompt"] + rows[0]["completion"]}
 
 
 @torch.no_grad()
-def _drift(model: str, rows: list[dict[str, Any]]) -> dict[str, float]:
-    """The KL divergence from the starting model, summed over a continuation; and two signs of fluency."""
+def _kl_and_fluency(model: str, rows: list[dict[str, Any]]) -> dict[str, float]:
+    """The KL divergence from the starting model, summed over a continuation; GPT-2's perplexity; distinct words."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL, pad_token="<|endoftext|>")
-    models = [AutoModelForCausalLM.from_pretrained(name, use_kernels=False) for name in (model, MODEL, READER)]
-    divergence = surprise = n_tokens = 0.0
+    models = [AutoModelForCausalLM.from_pretrained(name, use_kernels=False) for name in (model, MODEL, FLUENCY_MODEL)]
+    kl = nll = n_tokens = 0.0
     for start in range(0, len(rows), 8):
         batch = rows[start : start + 8]
         inputs = tokenizer([row["prompt"] + row["completion"] for row in batch], padding=True, return_tensors="pt")
         lengths = torch.tensor([[len(tokenizer(row["prompt"]).input_ids)] for row in batch])
         is_reply = (inputs.attention_mask.bool() & (torch.arange(inputs.input_ids.shape[1]) >= lengths))[:, 1:]
-        ours, theirs, reader = (one(**inputs).logits[:, :-1][is_reply].log_softmax(-1) for one in models)
-        divergence += (ours.exp() * (ours - theirs)).sum().item()
-        surprise -= reader.gather(1, inputs.input_ids[:, 1:][is_reply][:, None]).sum().item()
+        policy, reference, gpt2 = (one(**inputs).logits[:, :-1][is_reply].log_softmax(-1) for one in models)
+        kl += (policy.exp() * (policy - reference)).sum().item()
+        nll -= gpt2.gather(1, inputs.input_ids[:, 1:][is_reply][:, None]).sum().item()
         n_tokens += is_reply.sum().item()
     words = [row["completion"].lower().split() for row in rows]
-    variety = fmean(len(set(some)) / len(some) for some in words if some)
-    return {"kl": divergence / len(rows), "perplexity": math.exp(surprise / n_tokens), "distinct": variety}
+    distinct = fmean(len(set(some)) / len(some) for some in words if some)
+    return {"kl": kl / len(rows), "perplexity": math.exp(nll / n_tokens), "distinct": distinct}
 
 
 def _data(path: Path) -> str:
@@ -130,7 +127,7 @@ def main() -> None:
     options.folder.mkdir(parents=True, exist_ok=True)
     experiment = Experiment(options.folder, options.samples, options.lr)
 
-    feedback, start = experiment.feedback(), experiment.try_out("start", MODEL)
+    feedback, start = experiment.feedback(), experiment.evaluate("start", MODEL)
     print("| Model | Positive | KL | GPT-2's perplexity | Distinct words | First continuation |\n" + "|---" * 6 + "|")
     _show("distilgpt2", start)
     lines = []
@@ -138,11 +135,11 @@ def main() -> None:
         points = experiment.curve(f"run{number}", settings, feedback[form])
         _show(title, points[-1])
         lines.append(Line(title, [(point["kl"], point["reward"]) for point in (start, *points)], COLOURS[number], True))
-    lines.pop()  # It goes so far that the others would be squeezed against the axis.
+    lines.pop()  # The last run's KL is so large that the other lines would be squeezed against the axis.
     plot = chart(
         "Reward: the classifier's mean probability of positive", lines, "KL from distilgpt2, nats a continuation"
     )
-    (options.folder / "reward_against_kl.svg").write_text(render("chart.svg.jinja", chart=plot), encoding="utf-8")
+    (options.folder / "reward_against_kl.svg").write_text(plot, encoding="utf-8")
     print(f"\nPlot: {options.folder / 'reward_against_kl.svg'}")
 
 

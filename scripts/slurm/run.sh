@@ -6,7 +6,7 @@ set -uo pipefail
 export HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1}
 python=${PYTHON:-$([[ -x .venv/bin/python ]] && echo .venv/bin/python || echo python)}
 
-# A requeued job goes on from its checkpoint, even if it first started the run over.
+# A requeued job resumes from its checkpoint, even if it was submitted with overwrite=true.
 ((${SLURM_RESTART_COUNT:-0} > 0)) && set -- "$@" overwrite=false
 
 warned=0
@@ -21,7 +21,7 @@ while :; do
   kill -0 $step 2>/dev/null || break
 done
 
-# 75 is "stopped and saved". Past 128 is a signal that came before training began, when there was nothing to save.
+# Status 75 means stopped and saved. Above 128, the signal came before training began, with nothing to save yet.
 if ((status == 75 || (warned && status > 128))); then
   scontrol requeue "$SLURM_JOB_ID"
 fi

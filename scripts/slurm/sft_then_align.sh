@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Submits SFT, and a KTO or DPO job that starts from its result once it has ended well.
+# Submits SFT, and a KTO or DPO job that starts from its result once it has succeeded.
 #
 #   SBATCH_GPUS_PER_NODE=8 scripts/slurm/sft_then_align.sh NAME kto model=llama7b 'datasets=[hh]' sft:n_epochs=2
 #
-# The runs are NAME-sft and NAME-kto. A setting that starts with sft: or align: goes to that job alone, and wins over
+# The runs are NAME-sft and NAME-kto. A setting that starts with sft: or align: goes to that job alone, and overrides
 # the others. loss.*, hub.*, model.reference and humanline's settings go to the second job, and all the rest to both.
 # Nothing is submitted until both have passed mode=check. JOB_SCRIPT names another sbatch script.
 set -euo pipefail
@@ -30,12 +30,13 @@ for setting in "$@"; do
 done
 sft+=(loss=sft "exp_name=$name-sft") align+=("loss=$loss" "exp_name=$name-$loss")
 
-cache_dir='${cache_dir}' # Unless it is typed, Hydra fills it in.
+cache_dir='${cache_dir}' # Hydra resolves this, unless cache_dir is given below.
 for setting in "${sft[@]}"; do
   [[ $setting =~ ^\+*cache_dir=(.*) ]] && cache_dir=${BASH_REMATCH[1]}
 done
 
-# The jobs run offline, so this also downloads what they need. The SFT model does not exist yet, so its start stands in.
+# The jobs run offline, so this also downloads what they need. The SFT model does not exist yet, so the second job
+# is checked with the base model.
 check() {
   echo "Checking the $1 job."
   "$python" train.py prefetch=true "${@:2}" mode=check >/dev/null && return
