@@ -1,1 +1,1 @@
-"""From a model's name to token log-probabilities, and back to disk. Nothing here knows a loss."""
+"""Loads, runs and saves models. Nothing here depends on a loss."""

@@ -1,4 +1,4 @@
-"""The one place where a model is made ready to train. Nothing else touches `requires_grad` or checkpointing."""
+"""Loads a model and makes it ready to train. No other code decides which weights are trainable."""
 
 from collections.abc import Collection
 from copy import deepcopy
@@ -14,11 +14,11 @@ from halotune.core.errors import TrainingError, UsageError
 from halotune.models import quantization
 from halotune.models.adapters import loreft
 from halotune.models.adapters.peft_methods import attach_adapter
-from halotune.models.blocks import Checkpointing, find_blocks
-from halotune.models.scalar_heads import REWARD_WEIGHT, ValueHead, start_reward_head
+from halotune.models.patches import Checkpointing, find_blocks
+from halotune.models.scalar_heads import REWARD_WEIGHT, ValueHead, init_reward_head
 from halotune.models.scorer import Scorer
 from halotune.models.source import ModelSource, loading, safe_loading
-from halotune.models.vocabulary import make_room_for_new_tokens, rows_to_train
+from halotune.models.vocabulary import resize_embeddings, rows_to_train
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Policy:
     checkpointing: Checkpointing
     n_trainable: int
     adapter_at_start: dict[str, Tensor] | None
-    """None for full training, whose start can be read from disk again."""
+    """The adapter's initial weights. None for full training, whose initial weights are on disk."""
 
     @property
     def model(self) -> Any:
@@ -49,9 +49,9 @@ def prepare_model(
     template_tokens: Collection[int] = (),
     trainable: bool = True,
 ) -> Policy:
-    """In this order: load and quantize, add tokens, attach the adapter, turn dropout off, wrap for checkpointing."""
+    """In this order: load and quantize, add tokens, attach the adapter, turn dropout off, patch the forwards."""
     base = load_base(source, quantize_on=device if source.settings.quantization else None, dtype=dtype)
-    model = with_additions(base, source, seed, template_tokens)
+    model = add_adapter_and_head(base, source, seed, template_tokens)
     if not trainable:
         model.requires_grad_(False)
     elif not any(weight.requires_grad for weight in model.parameters()):
@@ -59,44 +59,36 @@ def prepare_model(
             "No parameter is trainable: every weight is frozen, so the loss would have no gradient. "
             "Check model.peft.target_modules, or train every weight with model.use_peft=false."
         )
-    # Evaluation mode turns off every kind of dropout and jitter, which would make a row's score depend on chance.
+    # Evaluation mode turns off every kind of dropout and jitter, which would make a row's score random.
     model.eval()
-    blocks = find_blocks(base)
     trained = {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
     start = {name: weight.to("cpu", copy=True) for name, weight in trained.items()} if source.adapter_type else None
     n_trainable = sum(weight.numel() for weight in trained.values())
-    return Policy(Scorer(model, base, dtype), blocks, Checkpointing(blocks), n_trainable, start)
+    scorer = Scorer(model, base, dtype, source.settings.fused_ops)
+    return Policy(scorer, find_blocks(base), scorer.patches.checkpointing, n_trainable, start)
 
 
 def load_base(source: ModelSource, quantize_on: torch.device | None = None, dtype: torch.dtype = torch.float32) -> Any:
-    """Unless quantized, the weights stay mapped from their files, so that a machine's processes share one copy."""
+    """Unless quantized, the weights stay memory-mapped, so that all ranks on a node share one copy."""
     options = quantization.loading_options(source.settings.quantization, quantize_on, dtype) if quantize_on else {}
-    is_reward_model = source.head == "reward"
-    options |= {"num_labels": 1} if is_reward_model else {}
+    options |= safe_loading(source.settings) | ({"num_labels": 1} if source.head == "reward" else {})
     with loading(source.base):
         model, report = _auto_class(source).from_pretrained(
-            source.base,
-            revision=source.revision,
-            dtype="auto",
-            output_loading_info=True,
-            **safe_loading(source.settings),
-            **options,
+            source.base, revision=source.revision, dtype="auto", output_loading_info=True, **options
         )
-    if is_reward_model:
-        start_reward_head(model, is_new=REWARD_WEIGHT in report["missing_keys"])
+    if source.head == "reward":
+        init_reward_head(model, is_new=REWARD_WEIGHT in report["missing_keys"])
     if missing := sorted(set(report["missing_keys"]) - {REWARD_WEIGHT}):
         raise UsageError(
             f"{source.base} lacks {len(missing)} of the weights of {type(model).__name__}, such as {missing[0]}, "
-            "and they would start out random. Name a whole causal language model."
+            "which would be random. Name a complete causal language model."
         )
-    if quantize_on:
-        quantization.make_trainable_through(model)
-    make_room_for_new_tokens(model, source)
+    resize_embeddings(model, source)
     return model
 
 
-def with_additions(base: Any, source: ModelSource, seed: int, template_tokens: Collection[int]) -> Any:
-    """Attaches the adapter and the value head. The same seed gives the same, on every process and at export."""
+def add_adapter_and_head(base: Any, source: ModelSource, seed: int, template_tokens: Collection[int]) -> Any:
+    """Attaches the adapter and the value head. A seed gives the same weights on every rank and at export."""
     model = base
     if source.adapter_type:
         with torch.random.fork_rng(devices=[]):
@@ -115,13 +107,13 @@ def with_additions(base: Any, source: ModelSource, seed: int, template_tokens: C
 
 
 def try_adapter(source: ModelSource) -> None:
-    """Refuses an adapter that training would refuse, on a model that has shapes and no weights."""
+    """Attaches the adapter to a model on the meta device, to raise the errors that training would."""
     config = deepcopy(source.config)
     config.num_labels = 1
     with torch.device("meta"):
         with loading(source.base):
             base = _auto_class(source).from_config(config, trust_remote_code=source.settings.trust_remote_code)
-        make_room_for_new_tokens(base, source)
+        resize_embeddings(base, source)
         try:
             attach_adapter(base, source, source.tokenizer.convert_tokens_to_ids(list(source.settings.added_tokens)))
         except UsageError as error:
@@ -134,7 +126,7 @@ def _auto_class(source: ModelSource) -> Any:
 
 
 def require_input_gradients(base: Any) -> None:
-    """For a back end that learns of the end of a block's backward pass from the gradient of the block's input."""
+    """For a back end that detects the end of a block's backward pass by the gradient of the block's input."""
 
     def require(_module: nn.Module, _inputs: Any, embedded: Tensor) -> None:
         if torch.is_grad_enabled():
@@ -144,7 +136,7 @@ def require_input_gradients(base: Any) -> None:
 
 
 def settle(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """Moves a module's weights. Trained ones become fp32, so that no update is rounded away; frozen ones need not."""
+    """Moves and casts a module's weights: trainable ones to fp32, so that no update is rounded away."""
     for weight in module.parameters():
         is_sharded = type(weight) is not nn.Parameter or hasattr(weight, "ds_id")
         if weight.is_floating_point() and not is_sharded:

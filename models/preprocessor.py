@@ -1,4 +1,4 @@
-"""A model as far as it is known without its weights: its tokenizer, its template and its limits."""
+"""What is needed to tokenize data for a model: its tokenizer, chat template and length limits."""
 
 from dataclasses import dataclass, replace
 from datetime import date

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 
 from halotune.core.errors import UsageError
+from halotune.core.patching import patch
 from halotune.runtime.devices import working_dtype
 
 
@@ -31,15 +32,9 @@ def import_bitsandbytes_offline() -> None:
     """
     if "bitsandbytes" in sys.modules or not find_spec("bitsandbytes"):
         return
-    log = logging.getLogger("bitsandbytes.backends.cpu.ops")
-    kernels, log.disabled = sys.modules.get("kernels"), True
-    sys.modules["kernels"] = None  # type: ignore[assignment]  # Importing it then fails.
-    try:
+    logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    with patch(sys.modules, "kernels", None), patch(logger, "disabled", True):  # None makes that import fail.
         import_module("bitsandbytes")
-    finally:
-        del sys.modules["kernels"]
-        sys.modules.update({"kernels": kernels} if kernels else {})
-        log.disabled = False
 
 
 def loading_options(bits: str | None, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
@@ -53,23 +48,9 @@ def loading_options(bits: str | None, device: torch.device, dtype: torch.dtype) 
     return {"quantization_config": config, "device_map": {"": device}}
 
 
-def make_trainable_through(model: nn.Module) -> None:
-    """Has every quantized layer multiply by its dequantized weight, which is what a merged model will hold.
-
-    bitsandbytes' own 8-bit product also rounds the activations, in a way that depends on the other rows of the batch,
-    and on some CPUs its 4-bit layer repacks the weights into a form that has no backward pass.
-    """
-    for layer in quantized_layers(model).values():
-        layer.forward = partial(_forward, layer)
-
-
 def quantized_layers(model: nn.Module) -> dict[str, nn.Module]:
-    kinds = ("Linear4bit", "Linear8bitLt")
-    return {
-        name: layer
-        for name, layer in model.named_modules()
-        if type(layer).__name__ in kinds and type(layer).__module__.startswith("bitsandbytes")
-    }
+    layers = (item for item in model.named_modules() if type(item[1]).__module__.startswith("bitsandbytes"))
+    return {name: layer for name, layer in layers if type(layer).__name__ in ("Linear4bit", "Linear8bitLt")}
 
 
 def dequantized(layer: Any) -> Tensor:
@@ -81,13 +62,18 @@ def dequantized(layer: Any) -> Tensor:
     return functional.int8_vectorwise_dequant(layer.weight.data, layer.weight.SCB)
 
 
-def _forward(layer: Any, inputs: Tensor) -> Tensor:
+def dequantizing_forward(layer: Any, inputs: Tensor) -> Tensor:
+    """Multiplies by the dequantized weight, which is what a merged model will hold.
+
+    bitsandbytes' own 8-bit matmul also rounds the activations, in a way that depends on the other rows of the batch,
+    and on some CPUs its 4-bit layer repacks the weights into a form that has no backward pass.
+    """
     dtype = working_dtype(inputs)
-    outputs = _FrozenProduct.apply(inputs.to(dtype), partial(dequantized, layer))
+    outputs = _FrozenLinear.apply(inputs.to(dtype), partial(dequantized, layer))
     return outputs if layer.bias is None else outputs + layer.bias.to(dtype)
 
 
-class _FrozenProduct(torch.autograd.Function):
+class _FrozenLinear(torch.autograd.Function):
     """Dequantizes again in the backward pass, so that only one layer is ever held at full size."""
 
     @staticmethod

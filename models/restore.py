@@ -6,7 +6,7 @@ import torch
 from transformers import GenerationConfig
 
 from halotune.models.adapters import loreft
-from halotune.models.prepare import load_base, with_additions
+from halotune.models.prepare import add_adapter_and_head, load_base
 from halotune.models.source import find_saved
 from halotune.settings import ModelSettings
 
@@ -16,11 +16,11 @@ def restore(location: str, trust_remote_code: bool) -> Any:
     base = load_base(source, quantize_on=torch.device("cpu") if source.settings.quantization else None)
     if source.settings.quantization:  # The same values in ordinary layers, which can be moved, cast and merged into.
         base = base.dequantize()
-    model = with_additions(base, source, seed=0, template_tokens=())
+    model = add_adapter_and_head(base, source, seed=0, template_tokens=())
     if source.adapter and (source.adapter / "generation_config.json").exists():
         base.generation_config = GenerationConfig.from_pretrained(source.adapter)
     if source.head == "reward":
         base.config.get_text_config().pad_token_id = source.tokenizer.pad_token_id
     if source.adapter_type == "loreft":
-        loreft.find_prompts_itself(model)
+        loreft.edit_prompts(model)
     return model.requires_grad_(False).eval()

@@ -1,11 +1,10 @@
-"""Heads that give one number a position: a critic's values, and a reward model's score."""
+"""Heads with one output per position: a critic's values, and a reward model's score."""
 
 from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
 from halotune.core.errors import UsageError
 
@@ -23,31 +22,20 @@ class ValueHead(nn.Module):
         return (hidden.float() * self.weight.float()).sum(-1) + self.bias.float()
 
 
-def check_can_score(config: Any) -> None:
-    if config.model_type not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
-        raise UsageError(
-            f"transformers has no sequence classifier for {config.model_type}, so it cannot be a reward model."
-        )
-
-
 @torch.no_grad()
-def start_reward_head(model: Any, is_new: bool) -> None:
-    """A new head is small, so that the first rewards are near 0, and the same on every process."""
+def init_reward_head(model: Any, is_new: bool) -> None:
+    """A new head is small, so that the first rewards are near 0, and the same on every rank."""
     if not isinstance(getattr(model, "score", None), nn.Linear):
-        raise UsageError(
-            f"{type(model).__name__} has no linear `score` head, so it cannot be trained as a reward model."
-        )
+        raise UsageError(f"{type(model).__name__} has no linear `score` head, so it cannot be a reward model.")
     if is_new:
-        weight = model.score.weight
-        weight.copy_(
-            torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)) * 0.1 / weight.shape[1] ** 0.5
-        )
+        shape = model.score.weight.shape
+        model.score.weight.copy_(torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 0.1 / shape[1] ** 0.5)
     config = model.config.get_text_config()
     config.pad_token_id = config.pad_token_id or 0  # Training does not use it, but batches are refused without one.
 
 
 def choose_pad_token(model: Any, tokenizer: Any, template_tokens: Collection[int]) -> None:
-    """transformers reads the reward at the last token that is not padding, so padding must not be what ends a reply."""
+    """transformers reads the reward at the last token that is not padding, so the pad token must not end a reply."""
     candidates = [tokenizer.pad_token_id, tokenizer.unk_token_id, *tokenizer.added_tokens_decoder]
     pad = next((token for token in candidates if token is not None and token not in template_tokens), None)
     model.config.pad_token_id = model.config.get_text_config().pad_token_id = pad

@@ -1,4 +1,4 @@
-"""A batch in, token log-probabilities out. Back ends wrap this one module."""
+"""Computes a packed batch's token log-probabilities. This is the module that back ends wrap."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,14 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from halotune.core import compat
 from halotune.dataloaders.batching.packing import PackedBatch, Packer
-from halotune.models.adapters.loreft import find_prompts_itself
+from halotune.models.adapters.loreft import edit_prompts
 from halotune.models.attention import shared_prefix
 from halotune.models.attention.kernels import KERNELS, Layout
-from halotune.models.attention.rotary import rope_switch, switching_by_row
-from halotune.models.blocks import find_blocks
-from halotune.models.fused.fuse import Shortcuts
+from halotune.models.attention.rotary import rope_switch, scale_rope_by_row
+from halotune.models.fused.fuse import FusedOps
 from halotune.models.fused.head import chunked_logps, picked_logps
+from halotune.models.patches import Patches
 from halotune.runtime.devices import to_device
 
 
@@ -28,13 +29,13 @@ class ForwardMode:
     own_attention: str = "eager"
     """The model's own implementation, used when padded."""
     own_logits: bool = False
-    """Whether the model makes the logits itself, for every position at once."""
+    """Whether the model computes the logits itself, for every position at once, and not in chunks."""
     own_modules: bool = False
-    """Whether the model's norms, MLPs and so on run as they are written, and not in their faster forms."""
+    """Whether the model's norms, MLPs and so on run unfused."""
 
 
 class Scorer(nn.Module):
-    def __init__(self, model: Any, base: Any, dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, base: Any, dtype: torch.dtype, fused_ops: bool = True) -> None:
         """`base` is the transformers model; `model` is that, or an adapter's wrapper around it."""
         super().__init__()
         self.model = model
@@ -44,21 +45,27 @@ class Scorer(nn.Module):
         self.dtype = dtype
         self.output_shape = (2,) if hasattr(base, "value_head") else ()
         self.device = torch.device("cpu")
-        self.loaded_attention = base.config._attn_implementation
+        self.loaded_attention = compat.attention_implementation(base)
         self.path = ForwardMode("padded", self.loaded_attention, own_logits=True)
-        self.shortcuts = Shortcuts(find_blocks(base))
+        self.shortcuts = FusedOps()
+        self.patches = Patches(base, self.shortcuts if fused_ops else None)
         self.calls: list[shared_prefix.Call] | None = None
-        # A back end may change these: whether it hands the model 16-bit copies of its weights, and whether a head
-        # that must be called as a module is called a fixed number of times.
+        # Set by back ends: whether the model gets 16-bit copies of its weights, and a fixed number of calls of an
+        # output head that has to be called as a module.
         self.casts_weights = False
         self.head_calls: int | None = None
 
-    def take(self, path: ForwardMode) -> None:
+    def set_path(self, path: ForwardMode) -> None:
         wanted = path.own_attention if path.attention == "padded" else shared_prefix.IMPLEMENTATION
-        if self.base._can_set_attn_implementation():
+        if compat.can_set_attention(self.base):
             self.base.set_attn_implementation(wanted)
         self.path, self.shortcuts.enabled = path, not path.own_modules
-        self.shortcuts.read_positions = None
+        self.shortcuts.scored_positions = None
+
+    def release(self) -> None:
+        """Gives the model back its own attention and `forward` methods."""
+        self.set_path(self.own_path)
+        self.patches.close()
 
     def packer(self) -> Packer:
         loreft = getattr(self.base, "loreft", None)
@@ -67,22 +74,21 @@ class Scorer(nn.Module):
 
     @property
     def own_path(self) -> ForwardMode:
-        """The model's own attention. Some versions' SDPA leaves a soft cap out, which short rows would not show."""
-        return ForwardMode(
-            "padded", "eager" if getattr(self.config, "attn_logit_softcapping", None) else self.loaded_attention
-        )
+        """The model's own attention. In some versions SDPA ignores soft-capping, which short rows would not show."""
+        has_cap = getattr(self.config, "attn_logit_softcapping", None)
+        return ForwardMode("padded", "eager" if has_cap else self.loaded_attention)
 
     def forward(self, task: PackedBatch | Callable[[Any], Any]) -> Any:
-        """A function is called with the plain model. It comes through here because back ends gather weights here."""
+        """Scores a batch, or calls a function with the plain model: back ends gather weights only around `forward`."""
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            return self._outputs(task) if isinstance(task, PackedBatch) else self._lend_to(task)
+            return self._outputs(task) if isinstance(task, PackedBatch) else self._call_with_model(task)
 
-    def _lend_to(self, function: Callable[[Any], Any]) -> Any:
+    def _call_with_model(self, function: Callable[[Any], Any]) -> Any:
         with ExitStack() as stack:
-            stack.callback(self.take, self.path)
-            self.take(replace(self.own_path, own_modules=self.path.own_modules))
+            stack.callback(self.set_path, self.path)
+            self.set_path(replace(self.own_path, own_modules=self.path.own_modules))
             if hasattr(self.base, "loreft"):
-                stack.callback(find_prompts_itself(self.base))
+                stack.enter_context(edit_prompts(self.base))
             return function(self.base)
 
     def _outputs(self, batch: PackedBatch) -> Tensor:
@@ -95,41 +101,41 @@ class Scorer(nn.Module):
             inputs["chain_attention"] = shared_prefix.ChainAttention(KERNELS[self.path.attention], layout, self.calls)
         if hasattr(self.base, "loreft"):
             self.base.loreft.positions = moved(batch.edited)
-        self.shortcuts.read_positions = moved(np.unique(batch.sources))
+        self.shortcuts.scored_positions = moved(np.unique(batch.sources))
         sources, targets = moved(batch.sources), moved(batch.targets)
 
         with ExitStack() as stack:
             if switch := rope_switch(self.config):
-                stack.enter_context(switching_by_row(self.base, switch, moved(batch.is_long)))
+                scale_rope_by_row(stack, self.base, switch, moved(batch.is_long))
             if self.base.get_output_embeddings() is None:
                 return self._rewards(inputs, sources)
             logps, hidden = self._logps(inputs, sources, targets)
             return torch.stack([logps, self.base.value_head(hidden)], dim=1) if self.output_shape else logps
 
     def _logps(self, inputs: dict[str, Any], sources: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Also the hidden states that they come from, taken as the model hands them to its output head."""
-        head, taken = self.base.get_output_embeddings(), []
+        """Also returns the hidden states at those positions, captured as the input of the output head."""
+        head, captured = self.base.get_output_embeddings(), []
 
         def intercept(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor] | None:
-            taken.append(_at(args[0], sources))
-            return None if self.path.own_logits else (args[0][:, :0].detach(),)  # No positions to work on.
+            captured.append(_at(args[0], sources))
+            return None if self.path.own_logits else (args[0][:, :0].detach(),)  # The head gets no positions.
 
         with head.register_forward_pre_hook(intercept):
             logits = self.base(**inputs).logits
         if self.path.own_logits:
-            return picked_logps(_at(logits, sources), targets), next(iter(taken), None)
-        if len(taken) != 1:
+            return picked_logps(_at(logits, sources), targets), next(iter(captured), None)
+        if len(captured) != 1:
             raise NotImplementedError("the model does not call its output head once")
         if type(head) is not nn.Linear:
-            return chunked_logps(head, taken[0], targets, self.config, self.head_calls), taken[0]
-        return chunked_logps(partial(self.shortcuts.linear, head), taken[0], targets, self.config), taken[0]
+            return chunked_logps(head, captured[0], targets, self.config, self.head_calls), captured[0]
+        return chunked_logps(partial(self.shortcuts.linear, head), captured[0], targets, self.config), captured[0]
 
     def _rewards(self, inputs: dict[str, Any], sources: Tensor) -> Tensor:
-        """The model's own pooling knows nothing of packing, so its score for every position is taken before that."""
-        taken = []
-        with self.base.score.register_forward_hook(lambda _module, _inputs, scores: taken.append(scores)):
+        """The model's own pooling ignores packing, so the scores of all positions are captured before it."""
+        captured = []
+        with self.base.score.register_forward_hook(lambda _module, _inputs, scores: captured.append(scores)):
             self.base(**inputs)
-        return _at(taken[0], sources)[:, 0].float()
+        return _at(captured[0], sources)[:, 0].float()
 
 
 def logps_of(outputs: Tensor) -> Tensor:

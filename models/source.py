@@ -12,13 +12,12 @@ import xxhash
 from huggingface_hub.errors import GatedRepoError
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoTokenizer
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto import modeling_auto
 from transformers.utils import cached_file
 
 from halotune.core.console import log
 from halotune.core.errors import UsageError, first_line
 from halotune.models.quantization import require_bitsandbytes
-from halotune.models.scalar_heads import check_can_score
 from halotune.settings import Head, ModelSettings, PeftSettings
 from halotune.storage.run_folder import run_that_made
 
@@ -34,7 +33,7 @@ _WEIGHTS = (".safetensors", ".bin")
 class ModelSource:
     settings: ModelSettings
     base: str
-    """Where the whole weights are: a Hub id or an absolute path."""
+    """Where the base model's weights are: a Hub id or an absolute path."""
     revision: str | None
     adapter: Path | None
     """An earlier run's adapter, which this run continues."""
@@ -100,7 +99,7 @@ def find_model(settings: ModelSettings, head: Head = "tokens") -> ModelSource:
             base, revision = str(folder), None
     base = located(final_in(base))
     if adapter_config(Path(base)):
-        raise UsageError(f"model.name_or_path={base} is an adapter, not a whole model. Use model.load_from={base}.")
+        raise UsageError(f"model.name_or_path={base} is an adapter, not a full model. Use model.load_from={base}.")
 
     if settings.quantization:
         require_bitsandbytes(f"model.quantization={settings.quantization}")
@@ -117,23 +116,21 @@ def find_model(settings: ModelSettings, head: Head = "tokens") -> ModelSource:
         raise UsageError(f"{tokenizer_from or base} has no tokenizer files. Set model.tokenizer_name_or_path.")
     tokenizer.add_tokens(list(settings.added_tokens), special_tokens=True)
 
-    adapter_type = saved.get("peft_type") or (settings.peft.type if settings.use_peft else None)
-    if head == "reward":
-        check_can_score(config)
+    adapter_type = (saved.get("peft_type") or (settings.peft.type if settings.use_peft else "")).lower() or None
+    if head == "reward" and config.model_type not in modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
+        raise UsageError(f"{config.model_type} cannot be a reward model: transformers has no classifier for it.")
     if saved and (saved.get("task_type") == "SEQ_CLS") != (head == "reward"):
-        way_out = "Load that run's FINAL/" if head == "reward" else "Only loss=bradley-terry can go on training it"
-        raise UsageError(f"The adapter in {adapter} is {'not ' * (head == 'reward')}a reward model's. {way_out}.")
+        advice = "Load that run's FINAL/" if head == "reward" else "Only loss=bradley-terry can continue training it"
+        raise UsageError(f"The adapter in {adapter} is {'not ' * (head == 'reward')}a reward model's. {advice}.")
     if not Path(base).is_dir():
         revision = commit_of(base, revision)
     if adapter:
         _check_adapter_fits(adapter, saved, base, settings.peft)
-    return ModelSource(
-        settings, base, revision, adapter, adapter_type and adapter_type.lower(), head, config, tokenizer
-    )
+    return ModelSource(settings, base, revision, adapter, adapter_type, head, config, tokenizer)
 
 
 def find_saved(location: str, like: ModelSettings) -> ModelSource:
-    """A finished model of any kind, to be scored or sampled from."""
+    """A saved model or adapter, to score or sample with."""
     folder = Path(final_in(location)).expanduser()
     settings = ModelSettings(
         name_or_path="" if folder.is_dir() else location,
@@ -141,6 +138,7 @@ def find_saved(location: str, like: ModelSettings) -> ModelSource:
         quantization=quantization_of(folder),
         trust_remote_code=like.trust_remote_code,
         allow_pickle=like.allow_pickle,
+        fused_ops=like.fused_ops,
     )
     source = find_model(settings, "reward" if adapter_config(folder).get("task_type") == "SEQ_CLS" else "tokens")
     is_classifier = any(name.endswith("ForSequenceClassification") for name in source.config.architectures or ())
@@ -148,7 +146,7 @@ def find_saved(location: str, like: ModelSettings) -> ModelSource:
 
 
 def final_in(location: str) -> str:
-    """A run's folder stands for its model."""
+    """Resolves a run's folder to its FINAL/. Any other location is returned as it is."""
     folder = Path(location).expanduser()
     if not location or (folder / "config.json").is_file():
         return location
@@ -162,15 +160,15 @@ def final_in(location: str) -> str:
 
 
 def quantization_of(folder: Path) -> Any:
-    """How the base was quantized while this adapter trained. On any other weights it is another model."""
+    """How the base was quantized while this adapter trained. On other weights it gives another model."""
     saved, record = adapter_config(folder), folder / BASE_QUANTIZATION
-    if not saved or "quantization" in saved:  # A whole model, or LoReFT.
+    if not saved or "quantization" in saved:  # A full model, or LoReFT.
         return saved.get("quantization")
     if record.is_file():
         if (bits := record.read_text(encoding="utf-8", errors="replace").strip()) not in ("4bit", "8bit"):
-            raise UsageError(f"{record} is damaged. It should say 4bit or 8bit, as the adapter's run had it.")
+            raise UsageError(f"{record} is corrupt. It should say 4bit or 8bit, as in the adapter's run.")
         return bits
-    run = run_that_made(folder)  # Up to 0.2.0, only the run's settings told.
+    run = run_that_made(folder)  # Up to 0.2.0, only the run's config.yaml recorded it.
     return run.config()["model"]["quantization"] if run else None
 
 
@@ -187,7 +185,7 @@ def adapter_config(folder: Path) -> dict[str, Any]:
 
 
 def safe_loading(settings: ModelSettings) -> dict[str, Any]:
-    """Options for `from_pretrained`. Left to itself, transformers 5.27 fetches kernels from the Hub and runs them."""
+    """Options for `from_pretrained`. By default, transformers 5.27 fetches kernels from the Hub and runs them."""
     return {
         "trust_remote_code": settings.trust_remote_code,
         "use_safetensors": None if settings.allow_pickle else True,
@@ -197,25 +195,25 @@ def safe_loading(settings: ModelSettings) -> dict[str, Any]:
 
 @contextmanager
 def loading(name: str, setting: str = "model.name_or_path") -> Iterator[None]:
-    """Turns the ways that a model fails to load into a message with the way out."""
+    """Turns a failure to load a model into a UsageError that says how to fix it."""
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:
         cause = first_line(error)
         if "trust_remote_code" in str(error):
-            way_out = "It needs its own Python code. If you trust that code, set model.trust_remote_code=true."
+            advice = "It needs its own Python code. If you trust that code, set model.trust_remote_code=true."
         elif isinstance(error.__cause__, GatedRepoError):
-            way_out = f"Accept its licence at https://huggingface.co/{name}, then run `hf auth login`."
+            advice = f"Accept its licence at https://huggingface.co/{name}, then run `hf auth login`."
         elif "model.safetensors" in cause:
-            way_out = "If it has only pickled weights (.bin) and you trust them, set model.allow_pickle=true."
+            advice = "If it has only pickled weights (.bin) and you trust them, set model.allow_pickle=true."
         elif Path(name).is_dir():
-            way_out = "The folder should be one that transformers' save_pretrained wrote."
+            advice = "The folder should be one that transformers' save_pretrained wrote."
         else:
-            way_out = (
+            advice = (
                 f"Check the name and the network, or point {setting} at a local copy. "
                 "To try halotune out, model=smollm135m is small."
             )
-        raise UsageError(f"Cannot load {name}: {cause}\n{way_out}") from None
+        raise UsageError(f"Cannot load {name}: {cause}\n{advice}") from None
 
 
 def located(name: str) -> str:
@@ -241,7 +239,7 @@ def _base_of_adapter(recorded: str | None, given: str) -> str:
     if then.is_dir() and now.is_dir() and fingerprint_of(then) == fingerprint_of(now):
         return given
     if not then.is_dir() and (then.is_absolute() or now.is_dir()):  # A moved folder, or a local copy: no way to tell.
-        log(f"The adapter was trained on {recorded}. Taking {given} to be the same model.")
+        log(f"The adapter was trained on {recorded}. Assuming that {given} is the same model.")
         return given
     raise UsageError(
         f"The adapter in model.load_from was trained on {recorded}, not on {given}. Set model.name_or_path={recorded}."
@@ -253,13 +251,11 @@ def _check_adapter_fits(adapter: Path, saved: dict[str, Any], base: str, given: 
     if record.exists() and Path(base).is_dir() and record.read_text().strip() != fingerprint_of(Path(base)):
         raise UsageError(
             f"The adapter in {adapter} was trained on other weights than {base} holds now. Use that run's FINAL/, "
-            f"or delete {record} to apply the adapter all the same."
+            f"or delete {record} to apply the adapter anyway."
         )
     saved = {**saved, **saved.get("loreft", {}), "lora_r": saved.get("r") or saved.get("loreft", {}).get("rank")}
-    saved["type"] = next(
-        (name for name in ("dora", "rslora") if saved.get(f"use_{name}") and given.type == name),
-        saved["peft_type"].lower(),
-    )
+    is_variant = given.type in ("dora", "rslora") and saved.get(f"use_{given.type}")
+    saved["type"] = given.type if is_variant else saved["peft_type"].lower()
     changed = {key: value for key, value in vars(given).items() if value != getattr(PeftSettings(), key)}
     for key, value in (changed | changed.pop("options", {})).items():
         if key != "options" and _unordered(value) != _unordered(saved.get(key)):
@@ -274,9 +270,8 @@ def _unordered(value: Any) -> Any:
 
 
 def _check_trainable(name: str, config: Any) -> None:
-    is_causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in getattr(
-        config, "auto_map", {}
-    )
+    is_custom = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    is_causal = is_custom or config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     if not is_causal or config.is_encoder_decoder:
         raise UsageError(f"{name} is a {config.model_type} model. Only causal language models can be trained.")
     if getattr(config, "quantization_config", None):
@@ -287,7 +282,7 @@ def _check_trainable(name: str, config: Any) -> None:
 
 
 def fingerprint_of(folder: Path) -> str:
-    """Reads a thousand evenly spaced blocks of each file: all of a small one, and in a moment for a large one."""
+    """Hashes a thousand evenly spaced blocks of each file, which covers a small file and is quick for a large one."""
     digest, block = xxhash.xxh3_64(), 1 << 14
     for path in sorted(folder.iterdir()):
         if path.suffix in _WEIGHTS or path.name in ("config.json", PEFT_CONFIG, LOREFT_CONFIG):

@@ -10,12 +10,12 @@ from torch.nn.functional import normalize
 from halotune.models.source import ModelSource
 
 # A token that never occurred has a row near zero, or got the same updates as every other such token.
-FAINT = 0.05
-ALIKE = 0.998
+MIN_RELATIVE_NORM = 0.05
+MAX_COSINE = 0.998
 
 
 @torch.no_grad()
-def make_room_for_new_tokens(model: Any, source: ModelSource) -> None:
+def resize_embeddings(model: Any, source: ModelSource) -> None:
     """New rows start at the mean of the others, which leaves the model's predictions nearly as they were."""
     n_rows = len(model.get_input_embeddings().weight)
     if source.n_token_rows <= source.text_config.vocab_size:
@@ -28,18 +28,18 @@ def make_room_for_new_tokens(model: Any, source: ModelSource) -> None:
 
 @torch.no_grad()
 def rows_to_train(model: Any, source: ModelSource, template_tokens: Collection[int]) -> list[int]:
-    """The rows that must train along with an adapter, which would otherwise leave them frozen."""
+    """The embedding rows to train along with an adapter, which would otherwise leave them frozen."""
     added = source.tokenizer.convert_tokens_to_ids(list(source.settings.added_tokens))
     candidates = sorted(set(template_tokens))
     if model.can_generate() and not {*stop_tokens(model), source.tokenizer.eos_token_id} & {*candidates}:
-        return sorted({*added, *candidates})  # It stops at none of them, as a base model under a chat template.
+        return sorted({*added, *candidates})  # None is a stop token: a base model with a chat template.
     tables = {id(layer.weight): layer.weight for layer in token_layers(model)}
     untrained = [token for table in tables.values() for token in _untrained(table, candidates)]
     return sorted({*added, *untrained})
 
 
 def token_layers(model: Any) -> list[Any]:
-    """The embedding, and the output head unless the model gives rewards."""
+    """The embedding, and the output head unless it is a reward model."""
     return [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]
 
 
@@ -54,6 +54,6 @@ def _untrained(table: Tensor, candidates: list[int]) -> list[int]:
     for part in table.split(8192):
         norms.append(part.float().norm(dim=1))
         cosines.append(normalize(rows) @ normalize(part.float()).T)
-    is_faint = rows.norm(dim=1) < FAINT * torch.cat(norms).median()
-    has_twin = (torch.cat(cosines, dim=1) > ALIKE).sum(1) > 1
-    return [token for token, flag in zip(candidates, (is_faint | has_twin).tolist(), strict=True) if flag]
+    is_small = rows.norm(dim=1) < MIN_RELATIVE_NORM * torch.cat(norms).median()
+    has_duplicate = (torch.cat(cosines, dim=1) > MAX_COSINE).sum(1) > 1
+    return [token for token, flag in zip(candidates, (is_small | has_duplicate).tolist(), strict=True) if flag]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, fields
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,8 @@ from torch import Tensor, nn
 
 from halotune.core.console import log
 from halotune.core.errors import UsageError, did_you_mean
-from halotune.models.blocks import find_blocks
+from halotune.core.patching import patch
+from halotune.models.patches import find_blocks
 from halotune.models.source import LOREFT_CONFIG, ModelSource, adapter_config
 
 WEIGHTS = "loreft.safetensors"
@@ -30,14 +32,15 @@ class LoreftConfig:
 
 @dataclass
 class Loreft:
-    """Lives on the model as `model.loreft`. Whoever runs the model says which flat positions to edit."""
+    """Stored as `model.loreft`. The caller sets the flat positions to edit before each forward pass."""
 
     config: LoreftConfig
     positions: Tensor | None = None
+    prompt_length: int | None = None  # Set during `generate`.
 
 
 class Edit(nn.Module):
-    """h + Rᵀ(Wh + b - Rh), where R has orthonormal rows. W is held as W - R, which makes zeros the identity."""
+    """h + Rᵀ(Wh + b - Rh), where R has orthonormal rows. `weight` is W - R, so zeros give the identity."""
 
     def __init__(self, width: int, rank: int) -> None:
         super().__init__()
@@ -73,7 +76,7 @@ def loreft_config(source: ModelSource) -> LoreftConfig:
     if config.rank not in range(1, width + 1):
         raise UsageError(f"LoReFT's rank, model.peft.lora_r, must be from 1 to the model's width, {width}.")
     if settings.added_tokens or source.head == "reward":
-        raise UsageError("LoReFT cannot train a reward head, or the rows of added tokens. Use model.peft.type=lora.")
+        raise UsageError("LoReFT cannot train a reward head, or added tokens' embeddings. Use model.peft.type=lora.")
     return config
 
 
@@ -81,7 +84,7 @@ def attach(model: Any, source: ModelSource, untrained_rows: list[int]) -> None:
     config = loreft_config(source)
     if untrained_rows:
         tokens = ", ".join(source.tokenizer.convert_ids_to_tokens(untrained_rows))
-        log(f"This model seems never to have been trained on {tokens}, and LoReFT cannot teach it those. LoRA can.")
+        log(f"The embeddings of {tokens} look untrained. LoReFT cannot train them, but LoRA can.")
     model.loreft = Loreft(config)
     for index, block in enumerate(find_blocks(model)):
         if isinstance(config.layers, str) or index in config.layers:
@@ -108,12 +111,8 @@ def save(model: Any, source: ModelSource, folder: Path) -> None:
     model.generation_config.save_pretrained(folder)
 
 
-def find_prompts_itself(model: Any) -> Callable[[], None]:
-    """For use outside training: `generate` edits its prompt, and a plain call takes `prompt_length` (default: all).
-
-    Returns what undoes this.
-    """
-    generating: list[int] = []
+def edit_prompts(model: Any) -> ExitStack:
+    """Until the result is closed, `generate` edits its prompt, and `forward` takes `prompt_length` (default: all)."""
 
     def before_forward(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         tokens = args[0] if args else kwargs["input_ids"]
@@ -122,26 +121,19 @@ def find_prompts_itself(model: Any) -> Callable[[], None]:
         mask = kwargs.get("attention_mask")
         if not isinstance(mask, Tensor) or mask.ndim != 2:
             mask = tokens.new_ones(len(tokens), n_cached + tokens.shape[1])
-        length = kwargs.pop("prompt_length", generating[0] if generating else n_cached or tokens.shape[1])
+        length = kwargs.pop("prompt_length", model.loreft.prompt_length or n_cached or tokens.shape[1])
         in_prompt = mask.bool() & (torch.arange(mask.shape[1], device=mask.device) < length)
-        place, config = in_prompt.cumsum(1), model.loreft.config
-        is_end = (place <= config.first_positions) | (place > place[:, -1:] - config.last_positions)
+        ordinal, config = in_prompt.cumsum(1), model.loreft.config
+        is_end = (ordinal <= config.first_positions) | (ordinal > ordinal[:, -1:] - config.last_positions)
         model.loreft.positions = (in_prompt & is_end)[:, n_cached:].flatten().nonzero()[:, 0]
         return args, kwargs
 
     def generate(original: Callable[..., Any], inputs: Tensor | None = None, **kwargs: Any) -> Any:
-        generating[:] = [(kwargs["input_ids"] if inputs is None else inputs).shape[1]]
-        try:
+        with patch(model.loreft, "prompt_length", (kwargs["input_ids"] if inputs is None else inputs).shape[1]):
             return original(inputs, **kwargs)
-        finally:
-            generating.clear()
 
-    def undo() -> None:
-        hook.remove()
-        del model.generate
-
-    hook = model.register_forward_pre_hook(before_forward, with_kwargs=True)
-    model.generate = partial(generate, model.generate)
+    undo = patch(model, "generate", partial(generate, model.generate))
+    undo.enter_context(model.register_forward_pre_hook(before_forward, with_kwargs=True))
     return undo
 
 

@@ -1,4 +1,4 @@
-"""LoRA and its relatives, through peft. No method has code of its own here."""
+"""LoRA and peft's other methods, all through the same code."""
 
 __lazy_modules__ = ["peft", "peft.tuners.tuners_utils"]
 
@@ -11,6 +11,7 @@ from typing import Any
 import peft
 from peft.tuners.tuners_utils import BaseTunerLayer
 
+from halotune.core import compat
 from halotune.core.console import log
 from halotune.core.errors import UsageError, did_you_mean, first_line
 from halotune.models.quantization import import_bitsandbytes_offline
@@ -20,37 +21,34 @@ from halotune.settings import PeftSettings
 
 WEIGHTS = "adapter_model.safetensors"
 _LORA_VARIANTS = {"dora": {"use_dora": True}, "rslora": {"use_rslora": True}}
-_OUR_NAMES = {"lora_r": ("r",), "lora_alpha": ("lora_alpha", "alpha")}
+_PEFT_NAMES = {"lora_r": ("r",), "lora_alpha": ("lora_alpha", "alpha")}
 
 
 def peft_config(settings: PeftSettings) -> Any:
-    """Needs no weights, so a mistake is found before any load."""
+    """Needs no weights, so a mistake is reported before the model loads."""
     import_bitsandbytes_offline()
     name = settings.type.lower()
     classes = {kind.value.lower(): config for kind, config in peft.PEFT_TYPE_TO_CONFIG_MAPPING.items()}
     config_class = classes.get("lora" if name in _LORA_VARIANTS else name)
     if config_class is None:
         choices = sorted([*classes, *_LORA_VARIANTS, "loreft"])
-        raise UsageError(
-            f"There is no model.peft.type={name}.{did_you_mean(name, choices)} peft has: {', '.join(choices)}."
-        )
+        hint = did_you_mean(name, choices)
+        raise UsageError(f"There is no model.peft.type={name}.{hint} peft has: {', '.join(choices)}.")
     fields = {entry.name for entry in dataclasses.fields(config_class)}
     if "target_modules" not in fields:
         raise _cannot_merge(name)
 
     targets = settings.target_modules
-    options: dict[str, Any] = {
-        "target_modules": targets if isinstance(targets, str) else list(targets),
-        **_LORA_VARIANTS.get(name, {}),
-    }
-    for ours, theirs in _OUR_NAMES.items():
+    options: dict[str, Any] = {"target_modules": targets if isinstance(targets, str) else list(targets)}
+    options |= _LORA_VARIANTS.get(name, {})
+    for ours, theirs in _PEFT_NAMES.items():
         value = getattr(settings, ours)
         # Our defaults are LoRA's. Another method keeps its own unless the user gives one.
         if "lora_alpha" in fields or value != getattr(PeftSettings(), ours):
             options[next((key for key in theirs if key in fields), ours)] = int(value) if value % 1 == 0 else value
     options |= settings.options
     for key in options.keys() - fields:
-        raise UsageError(f"model.peft.{key} is not an option of {name}.{did_you_mean(key, [*fields, *_OUR_NAMES])}")
+        raise UsageError(f"model.peft.{key} is not an option of {name}.{did_you_mean(key, [*fields, *_PEFT_NAMES])}")
     try:
         return config_class(**options)
     except (ValueError, TypeError) as error:
@@ -64,7 +62,7 @@ def attach_adapter(base: Any, source: ModelSource, token_rows: list[int]) -> Any
             f"{source.adapter} has no {WEIGHTS}. If you trust its pickled weights, set model.allow_pickle=true."
         )
     try:
-        with warnings.catch_warnings(action="ignore"):  # peft remarks on defaults that it goes on to correct.
+        with warnings.catch_warnings(action="ignore"):  # peft warns about defaults that it then corrects.
             if source.adapter:
                 _check_covers_added_tokens(peft.PeftConfig.from_pretrained(str(source.adapter)), source)
                 model = peft.PeftModel.from_pretrained(base, str(source.adapter), is_trainable=True, torch_device="cpu")
@@ -98,9 +96,9 @@ def _train_token_rows(config: Any, base: Any, rows: list[int]) -> None:
         return
     layers, names = token_layers(base), {module: name for name, module in base.named_modules()}
     if hasattr(config, "trainable_token_indices"):
-        is_one_table = layers[0].weight is layers[-1].weight
-        config.trainable_token_indices = rows if is_one_table else {names[layer]: rows for layer in layers}
-    else:  # Only LoRA can train single rows; the other methods train both tables whole.
+        is_tied = layers[0].weight is layers[-1].weight
+        config.trainable_token_indices = rows if is_tied else {names[layer]: rows for layer in layers}
+    else:  # Only LoRA can train single rows; the other methods train both embeddings in full.
         config.modules_to_save = [*(config.modules_to_save or []), *(names[layer] for layer in layers)]
 
 
@@ -115,19 +113,17 @@ def _reload_in_fp32(model: Any, source: ModelSource) -> None:
 
 def _check_targets(model: Any, settings: PeftSettings) -> None:
     adapted = model.base_model.targeted_module_names + getattr(model.base_model, "targeted_parameter_names", [])
-    for target in () if isinstance(settings.target_modules, str) else settings.target_modules:
-        layers = [name for name, _ in model.named_modules()]
-        if not any(f".{name}".endswith(f".{target}") for name in layers) and not any(
-            "experts" in name for name in adapted
-        ):
-            choices = {name.rpartition(".")[2] for name in layers}
-            raise UsageError(
-                f"model.peft.target_modules: the model has no layer {target}.{did_you_mean(target, choices)}"
-            )
+    layers = [name for name, _ in model.named_modules()]
+    # peft maps the names of experts' layers to fused parameters, so those cannot be checked by name.
+    is_checked = not isinstance(settings.target_modules, str) and not any("experts" in name for name in adapted)
+    for target in settings.target_modules if is_checked else ():
+        if not any(f".{name}".endswith(f".{target}") for name in layers):
+            hint = did_you_mean(target, {name.rpartition(".")[2] for name in layers})
+            raise UsageError(f"model.peft.target_modules: the model has no layer {target}.{hint}")
     config = model.active_peft_config
     try:
         dataclasses.replace(config)
-    except ValueError:  # peft spells all-linear out as whole paths, which some methods then refuse to load.
+    except ValueError:  # peft expands all-linear to full paths, which some methods then refuse to load.
         config.target_modules = {name.rpartition(".")[2] for name in config.target_modules}
 
 
@@ -143,12 +139,12 @@ def _check_covers_added_tokens(config: Any, source: ModelSource) -> None:
 
 
 def _try_merging(model: Any, source: ModelSource) -> None:
-    """Merges a copy of one layer now, since finding out after the last step would lose the run."""
+    """Merges a copy of one layer now, because a merge that fails after the last step would lose the run."""
     layers = tuner_layers(model)
     if not layers or not hasattr(model.base_model, "merge_and_unload"):
         raise _cannot_merge(source.adapter_type)
     try:
-        getattr(model.base_model, "_check_merge_allowed", lambda: None)()
+        compat.check_can_merge(model)
         if not source.settings.quantization:
             copy.deepcopy(min(layers, key=lambda layer: sum(weight.numel() for weight in layer.parameters()))).merge()
     except NotImplementedError:

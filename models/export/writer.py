@@ -10,26 +10,31 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+import yaml
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
+from halotune.core import compat
 from halotune.core.errors import TrainingError
 from halotune.models.adapters import loreft
 from halotune.models.adapters.peft_methods import tuner_layers
-from halotune.models.export.adapter_card import adapter_card
-from halotune.models.prepare import Policy, load_base, with_additions
+from halotune.models.prepare import Policy, add_adapter_and_head, load_base
 from halotune.models.quantization import dequantized, quantized_layers
 from halotune.models.scalar_heads import choose_pad_token
 from halotune.models.source import BASE_FINGERPRINT, BASE_QUANTIZATION, VALUE_HEAD, ModelSource, fingerprint_of
 from halotune.models.vocabulary import stop_tokens, token_layers
 from halotune.runtime.devices import DTYPES, free_memory
 
-# With save_dtype=auto, rounding may add an error of at most this share of what was learned.
-ROUNDING_ALLOWED = 0.05
+# With save_dtype=auto, rounding may add an error of at most this share of the change in the weights.
+MAX_ROUNDING_ERROR = 0.05
+_QUANTIZED = {
+    "4bit": "It was trained on 4-bit weights (bitsandbytes' NF4, with double quantization)",
+    "8bit": "It was trained on 8-bit weights (bitsandbytes' int8)",
+}
 
-Keep = Callable[[Tensor], Tensor]
+Spill = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,7 @@ class Saved:
 
 @dataclass(frozen=True)
 class Exporter:
-    """Builds the starting model again on the CPU and puts the trained tensors into it, whatever held them."""
+    """Reloads the starting model on the CPU and copies the trained tensors into it, whatever the back end."""
 
     source: ModelSource
     seed: int
@@ -52,7 +57,7 @@ class Exporter:
     def write(self, policy: Policy, trained: Iterable[tuple[str, Tensor]], folder: Path) -> Saved:
         saved = self._write(policy, trained, folder)
         mode = folder.stat().st_mode & 0o666
-        for path in folder.rglob("*.safetensors"):  # The library leaves them to their owner alone, whatever the umask.
+        for path in folder.rglob("*.safetensors"):  # safetensors makes them owner-only, whatever the umask.
             with suppress(PermissionError):  # Some mounted file systems have no modes.
                 path.chmod(mode)
         return saved
@@ -62,16 +67,16 @@ class Exporter:
         base = load_base(self.source)
         stored_dtype = base.dtype
         start = {name: weight.data for name, weight in base.named_parameters(remove_duplicate=False)}
-        model = with_additions(base, self.source, self.seed, self.template_tokens)
+        model = add_adapter_and_head(base, self.source, self.seed, self.template_tokens)
         if self.source.head == "reward":
             choose_pad_token(base, self.source.tokenizer, self.template_tokens)
         else:
             self._set_stop_tokens(base)
         with TemporaryDirectory(dir=folder) as scratch:
-            keep = _keeper(Path(scratch))
+            spill = _spiller(Path(scratch))
             tensors = dict(model.named_buffers()) | dict(model.named_parameters())
             for name, tensor in trained:
-                tensors[name].data = keep(tensor.cpu())
+                tensors[name].data = spill(tensor.cpu())
                 _check_finite(name, tensors[name])
 
             changed = None
@@ -82,25 +87,27 @@ class Exporter:
                 save_file(base.value_head.state_dict(), folder / VALUE_HEAD)
                 del base.value_head
             if self.source.adapter_type == "loreft":
-                loreft.save(base, self.source, self._for_adapter(folder / "FINAL"))
+                loreft.save(base, self.source, self._adapter_folder(folder / "FINAL"))
                 return Saved(changed or 0, torch.float32)
             if self.source.adapter_type:
-                self._save_adapter(model, self._for_adapter(folder / "adapter"))
-                start |= _dequantize_into(model, policy.model, keep)
-                base = _merged(model, keep)
-            whole = self._save_whole(base, start, stored_dtype, keep, folder / "FINAL")
-        return Saved(changed or whole.changed_parameters, whole.dtype)
+                self._save_adapter(model, self._adapter_folder(folder / "adapter"))
+                start |= _dequantize_into(model, policy.model, spill)
+                base = _merged(model, spill)
+            saved = self._save_full(base, start, stored_dtype, spill, folder / "FINAL")
+        return Saved(changed or saved.changed_parameters, saved.dtype)
 
-    def _save_whole(self, model: Any, start: dict[str, Tensor], stored: torch.dtype, keep: Keep, folder: Path) -> Saved:
+    def _save_full(
+        self, model: Any, start: dict[str, Tensor], stored: torch.dtype, spill: Spill, folder: Path
+    ) -> Saved:
         pairs = [(weight, start[name]) for name, weight in model.named_parameters() if name in start]
-        dtype = DTYPES.get(self.save_dtype) or _dtype_that_keeps_learning(pairs, stored)
+        dtype = DTYPES.get(self.save_dtype) or _auto_dtype(pairs, stored)
         changed = _count_changes((new.to(dtype), old.to(dtype)) for new, old in pairs)
         for name, weight in model.named_parameters():
             _check_finite(name, weight)
             # A few models store some weights in fp32 on purpose.
             is_exempt = dtype == stored and name in start and start[name].dtype == torch.float32
             if weight.is_floating_point() and weight.dtype != dtype and (not is_exempt or self.source.adapter_type):
-                weight.data = keep(_rounded(name, weight.data, dtype))
+                weight.data = spill(_rounded(name, weight.data, dtype))
         model.config.dtype = dtype
         model.save_pretrained(self._with_tokenizer(folder), max_shard_size="5GB")
         return Saved(changed, dtype)
@@ -112,10 +119,10 @@ class Exporter:
             model.save_pretrained(str(folder), save_embedding_layers=was_resized)
         if bits := self.source.settings.quantization:  # peft's own configuration has no place for it.
             (folder / BASE_QUANTIZATION).write_text(f"{bits}\n")
-        (folder / "README.md").write_text(adapter_card(self.source), encoding="utf-8")
+        (folder / "README.md").write_text(_adapter_card(self.source), encoding="utf-8")
 
-    def _for_adapter(self, folder: Path) -> Path:
-        """A folder's name does not say whether it still holds the weights that the adapter was trained on."""
+    def _adapter_folder(self, folder: Path) -> Path:
+        """Adds the tokenizer and the base's fingerprint, since the base's folder may later hold other weights."""
         self._with_tokenizer(folder)
         if Path(self.source.base).is_dir():
             (folder / BASE_FINGERPRINT).write_text(fingerprint_of(Path(self.source.base)) + "\n")
@@ -133,14 +140,33 @@ class Exporter:
         except ValueError:  # Many published configs contradict themselves, and transformers refuses to save those.
             model.generation_config = GenerationConfig(bos_token_id=model.generation_config.bos_token_id)
         model.generation_config.eos_token_id = list(dict.fromkeys(token for token in stops if token is not None))
-        model.generation_config._from_model_config = False
+        compat.keep_generation_config(model)
+
+
+def _adapter_card(source: ModelSource) -> str:
+    """adapter/README.md. It is shared with the adapter, so it holds no absolute path."""
+    base = Path(source.base)
+    task = "text-classification" if source.head == "reward" else "text-generation"
+    header = {"library_name": "peft", "pipeline_tag": task, "tags": ["halotune", source.adapter_type]}
+    if base.is_absolute():
+        name = "/".join(base.parts[-2:]) if base.name == "FINAL" else base.name
+    else:
+        name = header["base_model"] = source.base
+    name = " ".join(name.replace("`", " ").split())
+    bits = source.settings.quantization
+    quantized = f" {_QUANTIZED[bits]}, so quantize the base in the same way." if bits else ""
+    return (
+        f"---\n{yaml.safe_dump(header)}---\n\n# An adapter for `{name}`\n\n"
+        f"halotune trained it, with peft's `{source.adapter_type}` method. The tokenizer and chat template that it was "
+        "trained with are in this folder. The model card in the run's `FINAL/` gives the data and the metrics.\n\n"
+        "Load it with `halotune.load(path)`, or onto its base with `peft.PeftModel.from_pretrained(base, path)`."
+        f"{quantized}\n"
+    )
 
 
 def _check_finite(name: str, weight: Tensor) -> None:
     if not weight.isfinite().all():
-        raise TrainingError(
-            f"{name} holds values that are NaN or infinite, so no model is saved. The run has diverged. Lower lr."
-        )
+        raise TrainingError(f"{name} has NaN or infinite values, so no model is saved. The run has diverged. Lower lr.")
 
 
 def _rounded(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -164,7 +190,7 @@ def _count_changes(pairs: Iterable[tuple[Tensor, Tensor]]) -> int:
     return changed
 
 
-def _dtype_that_keeps_learning(pairs: list[tuple[Any, Tensor]], stored: torch.dtype) -> torch.dtype:
+def _auto_dtype(pairs: list[tuple[Any, Tensor]], stored: torch.dtype) -> torch.dtype:
     if stored == torch.float32:
         return stored
     learned = lost = 0.0
@@ -172,31 +198,31 @@ def _dtype_that_keeps_learning(pairs: list[tuple[Any, Tensor]], stored: torch.dt
         if new.data_ptr() != old.data_ptr():
             learned += torch.dist(new.float(), old.float()).item() ** 2
             lost += torch.dist(new.float(), new.to(stored).float()).item() ** 2
-    return stored if lost <= ROUNDING_ALLOWED**2 * learned else torch.float32
+    return stored if lost <= MAX_ROUNDING_ERROR**2 * learned else torch.float32
 
 
-def _dequantize_into(model: Any, quantized: nn.Module, keep: Keep) -> dict[str, Tensor]:
+def _dequantize_into(model: Any, quantized: nn.Module, spill: Spill) -> dict[str, Tensor]:
     """The adapter was trained against the quantized weights, so those are what it is merged into."""
     weights = {}
     for name, layer in quantized_layers(quantized).items():
         target = model.get_submodule(name)
         weight = dequantized(layer).cpu()
-        target.weight.data = keep(weight.T.contiguous() if isinstance(target, Conv1D) else weight)
+        target.weight.data = spill(weight.T.contiguous() if isinstance(target, Conv1D) else weight)
         weights[f"{name.removeprefix('base_model.model.').removesuffix('.base_layer')}.weight"] = target.weight.data
     return weights
 
 
-def _merged(model: Any, keep: Keep) -> Any:
+def _merged(model: Any, spill: Spill) -> Any:
     """Merges in fp32 and on copies: peft merges in place, in the weight's own dtype."""
     layers = token_layers(model.get_base_model())
     if len(layers) == 2 and any(layer in tuner_layers(model) for layer in layers):
-        # If the two tables are tied, an adapter on one must not reach the other.
+        # If the embedding and the head are tied, an adapter on one must not reach the other.
         head = layers[1].get_base_layer() if layers[1] in tuner_layers(model) else layers[1]
         if isinstance(head, nn.Linear):
             head.weight = nn.Parameter(head.weight.data)
     weights = {id(weight): weight for layer in tuner_layers(model) for weight in layer.get_base_layer().parameters()}
     for weight in weights.values():
-        weight.data = keep(weight.data.to(torch.float32, copy=True))
+        weight.data = spill(weight.data.to(torch.float32, copy=True))
     with warnings.catch_warnings(action="ignore"):
         merged = model.merge_and_unload()
     if len({layer.weight.data_ptr() for layer in token_layers(merged)}) > 1:
@@ -204,17 +230,16 @@ def _merged(model: Any, keep: Keep) -> Any:
     return merged
 
 
-def _keeper(scratch: Path) -> Keep:
-    """Once memory runs low, tensors are kept in mapped files, so that a model larger than memory can be saved."""
+def _spiller(scratch: Path) -> Spill:
+    """Once memory runs low, tensors are moved to memory-mapped files, so that a model larger than memory can be saved."""
     cpu, numbers = torch.device("cpu"), count()
     reserve = free_memory(cpu) // 3
 
-    def keep(tensor: Tensor) -> Tensor:
+    def spill(tensor: Tensor) -> Tensor:
         if free_memory(cpu) >= reserve:
             return tensor
-        mapped = torch.from_file(
-            str(scratch / str(next(numbers))), shared=True, size=tensor.numel(), dtype=tensor.dtype
-        )
+        path = str(scratch / str(next(numbers)))
+        mapped = torch.from_file(path, shared=True, size=tensor.numel(), dtype=tensor.dtype)
         return mapped.view(tensor.shape).copy_(tensor)
 
-    return keep
+    return spill

@@ -1,15 +1,14 @@
-"""Gives a block's modules faster forms. A module gets one only if it computes the same, whatever it is called."""
+"""Finds a fused `forward` for each module that has one, and checks it against the original. patches.py applies it."""
 
-import copy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from halotune.core import compat
 from halotune.models.fused import operations
 from halotune.models.fused.compiling import agree
 from halotune.models.fused.linear import Products
@@ -18,48 +17,24 @@ from halotune.models.quantization import dequantized, quantized_layers
 Forward = Callable[..., Any]
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-_ROTATE = "apply_rotary_pos_emb"
+APPLY_ROTARY = "apply_rotary_pos_emb"
 
 
-class Shortcuts:
-    def __init__(self, blocks: Sequence[nn.Module]) -> None:
-        """Once for a model, and before any sharding."""
+class FusedOps:
+    def __init__(self) -> None:
         self.enabled = True
         self.products = Products()
-        self.read_positions: Tensor | None = None
+        self.scored_positions: Tensor | None = None
         """The only flat positions at which the last block's output is read, if they are known."""
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            torch.manual_seed(0)
-            for block in blocks:
-                for module in block.modules():
-                    is_last = block is blocks[-1] and module in block.children()
-                    if (
-                        fast := self._linear(module)
-                        or self._lora(module)
-                        or _norm(module)
-                        or self._mlp(module, is_last)
-                    ):
-                        module.forward = partial(self._either, fast, module.forward)
-                    elif home := _home_of_usual_rotation(module):
-                        module.forward = partial(self._with_our_rotation, home, module.forward)
+
+    def forward_for(self, module: nn.Module, is_last: bool) -> Forward | None:
+        """`is_last`: whether the module is a child of the last block."""
+        if type(module) is nn.Linear and module.weight.requires_grad:
+            return partial(self.linear, module)
+        return self._lora(module) or _norm(module) or self._mlp(module, is_last)
 
     def linear(self, layer: nn.Linear, inputs: Tensor) -> Tensor:
         return self.products.linear(inputs, layer.weight, layer.bias)
-
-    def _either(self, fast: Forward, own: Forward, *args: Any, **kwargs: Any) -> Any:
-        return fast(*args) if self.enabled and len(args) == 1 and not kwargs else own(*args, **kwargs)
-
-    def _with_our_rotation(self, home: ModuleType, attend: Forward, *args: Any, **kwargs: Any) -> Any:
-        """Attention finds that function among its file's globals, so it is swapped there for just this call."""
-        own = getattr(home, _ROTATE)
-        setattr(home, _ROTATE, partial(_rotate, own) if self.enabled else own)
-        try:
-            return attend(*args, **kwargs)
-        finally:
-            setattr(home, _ROTATE, own)
-
-    def _linear(self, module: nn.Module) -> Forward | None:
-        return partial(self.linear, module) if type(module) is nn.Linear and module.weight.requires_grad else None
 
     def _lora(self, module: Any) -> Forward | None:
         if not _is_plain_lora(module):
@@ -74,23 +49,19 @@ class Shortcuts:
         return adapted
 
     def _mlp(self, module: nn.Module, is_last: bool) -> Forward | None:
-        if not all(name in module._modules for name in _PROJECTIONS):
-            return None
-        stand_in = copy.copy(module)
-        stand_in._modules = module._modules | {name: nn.Linear(16, 16) for name in _PROJECTIONS}
-        forms = (
-            name for name in ("silu", "gelu") if _same(partial(_gated_mlp, stand_in, name), stand_in.forward, (8, 16))
-        )
-        if activation := next(forms, None):
-            return partial(self._where_read if is_last else _gated_mlp, module, activation)
+        if dict(module.named_children()).keys() >= set(_PROJECTIONS):
+            small = compat.copy_with(module, {name: nn.Linear(16, 16) for name in _PROJECTIONS})
+            for activation in ("silu", "gelu"):
+                if _matches(partial(_gated_mlp, small, activation), small.forward, (8, 16)):
+                    return partial(self._last_mlp if is_last else _gated_mlp, module, activation)
         return None
 
-    def _where_read(self, mlp: nn.Module, activation: str, states: Tensor) -> Tensor:
-        if self.read_positions is None:
+    def _last_mlp(self, mlp: nn.Module, activation: str, states: Tensor) -> Tensor:
+        if self.scored_positions is None:
             return _gated_mlp(mlp, activation, states)
         flat = states.flatten(0, -2)
-        outputs = _gated_mlp(mlp, activation, flat.index_select(0, self.read_positions))
-        return outputs.new_zeros(flat.shape).index_copy(0, self.read_positions, outputs).view(states.shape)
+        outputs = _gated_mlp(mlp, activation, flat.index_select(0, self.scored_positions))
+        return outputs.new_zeros(flat.shape).index_copy(0, self.scored_positions, outputs).view(states.shape)
 
 
 def _gated_mlp(mlp: Any, activation: str, states: Tensor) -> Tensor:
@@ -102,19 +73,17 @@ def _norm(module: Any) -> Forward | None:
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if not type(module).__name__.endswith("RMSNorm") or eps is None or getattr(module, "weight", None) is None:
         return None
-    if list(module._parameters) != ["weight"] or module.weight.ndim != 1:
+    if list(dict(module.named_parameters(recurse=False))) != ["weight"] or module.weight.ndim != 1:
         return None
-    stand_in = copy.copy(module)
-    stand_in._parameters = {"weight": nn.Parameter(torch.randn(module.weight.shape))}
+    trial = compat.copy_with(module, {"weight": nn.Parameter(torch.randn(module.weight.shape))})
 
-    def norm(owner: Any, is_offset: bool, states: Tensor) -> Tensor:
-        return operations.rms_norm(states, 1 + owner.weight.float() if is_offset else owner.weight, eps)
+    def norm(owner: Any, adds_one: bool, states: Tensor) -> Tensor:
+        return operations.rms_norm(states, 1 + owner.weight.float() if adds_one else owner.weight, eps)
 
-    shape = (4, len(module.weight))
-    forms = (
-        is_offset for is_offset in (False, True) if _same(partial(norm, stand_in, is_offset), stand_in.forward, shape)
-    )
-    return next((partial(norm, module, is_offset) for is_offset in forms), None)
+    for adds_one in (False, True):
+        if _matches(partial(norm, trial, adds_one), trial.forward, (4, len(module.weight))):
+            return partial(norm, module, adds_one)
+    return None
 
 
 def _is_plain_lora(module: Any) -> bool:
@@ -129,33 +98,32 @@ def _is_plain_lora(module: Any) -> bool:
     )
 
 
-def _home_of_usual_rotation(module: nn.Module) -> ModuleType | None:
-    home = sys.modules[type(module).__module__]
-    if not type(module).__name__.endswith("Attention") or not hasattr(home, _ROTATE):
-        return None
+def has_standard_rotary(module: nn.Module) -> bool:
+    """Whether it is an attention layer, and `fused_rotary` matches the function in its modeling file."""
+    original = getattr(sys.modules[type(module).__module__], APPLY_ROTARY, None)
+    if not type(module).__name__.endswith("Attention") or original is None:
+        return False
     cos, sin = torch.randn(2, 2, 3, 8)
 
     def both(rotate: Forward, states: Tensor) -> Tensor:
         return torch.cat(rotate(states, states[:, :1], cos, sin), dim=1)
 
-    own = getattr(home, _ROTATE)
-    is_usual = _same(partial(both, partial(_rotate, own)), partial(both, own), (2, 4, 3, 8))
-    return home if is_usual else None
+    return _matches(partial(both, partial(fused_rotary, original)), partial(both, original), (2, 4, 3, 8))
 
 
-def _rotate(own: Forward, *args: Any, **kwargs: Any) -> Any:
+def fused_rotary(original: Forward, *args: Any, **kwargs: Any) -> Any:
     if kwargs or len(args) != 4 or args[2].shape[-1] != args[0].shape[-1] or args[2].requires_grad:
-        return own(*args, **kwargs)
+        return original(*args, **kwargs)
     *both, cos, sin = args
     return tuple(operations.rotated(states, cos.unsqueeze(1), sin.unsqueeze(1)) for states in both)
 
 
-def _same(fast: Forward, own: Forward, shape: tuple[int, ...]) -> bool:
-    """In outputs and gradients: on inputs small enough to show an epsilon, and large enough to show a clamp."""
+def _matches(fast: Forward, original: Forward, shape: tuple[int, ...]) -> bool:
+    """Compares outputs and gradients, on inputs small enough to show an epsilon, and large enough to show a clamp."""
     for size in (1e-3, 1, 100):
         inputs = (size * torch.randn(shape)).requires_grad_()
         try:
-            outputs = fast(inputs), own(inputs)
+            outputs = fast(inputs), original(inputs)
             direction = torch.randn_like(outputs[0])
             gradients = [torch.autograd.grad(output, inputs, direction)[0] for output in outputs]
         except Exception:  # It takes other arguments, or has no gradient.

@@ -32,7 +32,7 @@ def trained_logits(monkeypatch):
     found, write = [], Exporter.write
 
     def spy(self, policy, *arguments):
-        policy.scorer.take(ForwardMode("padded"))
+        policy.scorer.set_path(ForwardMode("padded"))
         tokens = TOKENS.clone()
         tokens[0, 3] = policy.scorer.config.vocab_size - 1
         found.append((tokens, policy.model(input_ids=tokens).logits.detach()))

@@ -34,7 +34,7 @@ def as_rows(pairs):
 def scorer_of(model, path=None):
     scorer = Scorer(model.eval(), model, torch.float32)
     if path:
-        scorer.take(path)
+        scorer.set_path(path)
     return scorer
 
 

@@ -166,7 +166,7 @@ def test_a_named_reference_is_gone_before_the_policy_loads(train, llama, monkeyp
 def passes_of(model, own_modules):
     """Its operators, the bytes that it keeps for the backward pass, and the gradients."""
     scorer, kept = Scorer(model, model, torch.float32), {}
-    scorer.take(ForwardMode("sdpa", own_modules=own_modules))
+    scorer.set_path(ForwardMode("sdpa", own_modules=own_modules))
     weights = {weight.data_ptr() for weight in model.parameters()}
 
     def keep(tensor):
