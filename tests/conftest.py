@@ -1,25 +1,31 @@
+import atexit
+import gc
 import os
 import sys
 from collections import namedtuple
+from contextlib import nullcontext
 from itertools import count
 from types import SimpleNamespace
 
 # The tests run in several processes at once, on models too small to gain from threads.
-os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "CUDA_VISIBLE_DEVICES": ""}
+os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+# With several GPUs in sight, a run would start a process for each. TF32 is too coarse for the tests' tolerances.
+os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+os.environ |= {"NVIDIA_TF32_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee"}
 
 import numpy as np
 import pytest
-from hydra._internal.hydra import Hydra
 from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
 from halotune.cli import main
 from halotune.commands.job import plan_job
-from tests.support import tiny
-from tests.support.runs import Run, overrides
+from tests.support import overhead, tiny
+from tests.support.runs import Run, on_the_cpu, overrides
 
-# Hydra composes each command twice, once just to look for hydra.mode, and that is a fifth of a tiny run's time.
-Hydra.get_mode = lambda *_, **__: None
+overhead.remove()
+os.fsync = lambda _: None  # No test cuts the power.
+atexit.register(gc.unfreeze)  # Or the frozen objects are never freed, which triton reports as a leak.
 
 ReadRow = namedtuple("ReadRow", "prompt reply desirable tokens")
 
@@ -32,6 +38,23 @@ hypothesis_settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 hypothesis_settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu: hides the GPU, which a test otherwise uses if the machine has one")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Each run collects garbage, and would otherwise walk through the million objects that imports have made."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _gpu_hidden_if_marked(request):
+    with on_the_cpu() if request.node.get_closest_marker("cpu") else nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,10 +1,12 @@
 """The program as it is shipped."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
 import zipfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,8 @@ from omegaconf import OmegaConf
 from halotune.runs.validation import check_settings, defaults
 from halotune.settings import dotted
 from tests.support.tiny import ROOT
+
+SOURCE_FOLDERS = ("config", "dataloaders", "halotune", "models", "trainers")
 
 
 def test_the_wheel_claims_one_name_and_trains_outside_the_checkout(tmp_path, llama):
@@ -32,10 +36,9 @@ def test_the_wheel_claims_one_name_and_trains_outside_the_checkout(tmp_path, lla
     (wheel,) = tmp_path.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0].split("-")[0] for name in names} == {"halotune"}
-    sources = [
-        path for folder in ("config", "dataloaders", "models", "trainers") for path in (ROOT / folder).rglob("*.*")
-    ]
-    assert {f"halotune/{path.relative_to(ROOT)}" for path in sources if path.suffix != ".pyc"} <= set(names)
+    sources = [path for folder in SOURCE_FOLDERS for path in (ROOT / folder).rglob("*.*") if path.suffix != ".pyc"]
+    expected = {"halotune/" + str(path.relative_to(ROOT)).removeprefix("halotune/") for path in sources}
+    assert {name for name in names if name.startswith("halotune/")} == expected
 
     site = tmp_path / "site"
     subprocess.run([*pip, "install", "--no-deps", "--target", site, wheel], check=True)
@@ -46,6 +49,12 @@ def test_the_wheel_claims_one_name_and_trains_outside_the_checkout(tmp_path, lla
     )
     assert output.splitlines()[-1].startswith(b"Report: ")  # And no library's remarks at exit.
     assert len(list(tmp_path.glob("runs/kto-*/FINAL/model.safetensors"))) == 1
+
+
+def test_no_folder_holds_more_than_14_python_files():
+    paths = [path for folder in (*SOURCE_FOLDERS, "scripts", "tests") for path in (ROOT / folder).rglob("*.py")]
+    counts = Counter(path.parent for path in paths if path.name != "__init__.py")
+    assert counts and {folder: count for folder, count in counts.items() if count > 14} == {}
 
 
 def test_help_shows_examples_without_importing_torch():
@@ -75,7 +84,7 @@ def test_the_docs_name_every_setting():
     assert [name for name in dotted(defaults()) if f"`{name}`" not in page and name != "model.peft.options"] == []
 
 
-def test_the_gpu_check_imports_no_package_or_syntax_that_a_bare_gpu_machine_lacks():
+def test_the_gpu_check_imports_no_package_or_syntax_that_a_bare_gpu_machine_lacks(tmp_path):
     program = """if True:
         import sys
         sys.set_lazy_imports_filter(lambda *_: False)
@@ -87,9 +96,13 @@ def test_the_gpu_check_imports_no_package_or_syntax_that_a_bare_gpu_machine_lack
     """
     files = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).splitlines()
     assert len(files) > 100
-    for file in files:
-        path = Path(file).resolve()
-        lint = [Path(sys.executable).with_name("ruff"), "check", "--stdin-filename", path]
-        assert "Python 3.12" in subprocess.run(lint, input="lazy import os", capture_output=True, text=True).stdout, (
-            path
-        )
+
+    # ruff must hold each of them to Python 3.12. In a copy where each has newer syntax, it must say so of all.
+    paths = {tmp_path / Path(file).resolve().relative_to(ROOT.resolve()) for file in files}
+    for path in paths:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("lazy import os\n")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    lint = [Path(sys.executable).with_name("ruff"), "check", "--output-format=json"]
+    found = json.loads(subprocess.run(lint, cwd=tmp_path, capture_output=True).stdout)
+    assert {Path(error["filename"]) for error in found if "Python 3.12" in error["message"]} == paths

@@ -10,8 +10,10 @@ import pytest
 from halotune.core import versions
 from halotune.runtime.supervisor import free_port
 from tests.support import plain
-from tests.support.processes import TRAIN, finish, start, torchrun, wait_until
+from tests.support.processes import TRAIN, finish, fork, rank_environments, torchrun, wait_until
 from tests.support.runs import PLAINLY, assert_same_steps, examples_for
+
+pytestmark = pytest.mark.cpu
 
 ROWS = examples_for("kto")
 LONG = PLAINLY | {"n_epochs": 2000, "n_processes": 2}
@@ -26,7 +28,7 @@ def assert_is_the_plain_run(run, llama, world_size, backend):
 
 def test_train_py_starts_its_own_processes_and_says_what_it_picked(arguments, llama):
     command, run = arguments("kto", ROWS, PLAINLY | {"n_processes": 2})
-    assert finish(start([*TRAIN, *command])).count("Running on 2 x cpu (ddp)") == 1
+    assert finish(fork([*TRAIN, *command])).count("Running on 2 x cpu (ddp)") == 1
     assert_is_the_plain_run(run, llama, 2, "ddp")
 
 
@@ -34,7 +36,7 @@ def test_two_launchers_as_two_nodes_sharding_within_each(arguments, llama):
     command, run = arguments("kto", ROWS, PLAINLY | {"distributed": "fsdp", "shard_within_node": True})
     port = free_port()
     nodes = [
-        start([*torchrun(2, "--nnodes", "2", "--node-rank", rank, port=port), "train.py", *command]) for rank in "01"
+        fork([*torchrun(2, "--nnodes", "2", "--node-rank", rank, port=port), "train.py", *command]) for rank in "01"
     ]
     for node in nodes:
         finish(node)
@@ -49,12 +51,12 @@ def test_accelerate_launch_with_a_config_that_asks_for_fsdp(arguments, llama, tm
     )
     command, run = arguments("kto", ROWS, PLAINLY)
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", tmp_path / "accelerate.yaml"]
-    finish(start([*launcher, "train.py", *command]))
+    finish(fork([*launcher, "train.py", *command]))
     assert_is_the_plain_run(run, llama, 2, "fsdp")
     assert run.summary["activation_checkpointing"]
 
 
-def test_accelerates_precision_is_honoured(train, monkeypatch):
+def test_accelerates_precision_is_honored(train, monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
     assert train("kto", ROWS, PLAINLY | {"precision": "auto"}).summary["precision"] == "fp16"
 
@@ -72,7 +74,7 @@ def test_accelerates_precision_is_honoured(train, monkeypatch):
         ({"SLURM_JOB_NUM_NODES": "4"}, "only this one would train"),
     ],
 )
-def test_a_launch_that_cannot_be_honoured_is_refused(refused, monkeypatch, environment, expected):
+def test_a_launch_that_cannot_be_honored_is_refused(refused, monkeypatch, environment, expected):
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     assert expected in refused("kto", ROWS, {"distributed": "single"})
@@ -86,7 +88,7 @@ def test_fsdp_on_one_process(train, llama):
 
 def test_a_mistake_that_every_process_finds_is_shown_once(arguments):
     command, _ = arguments("dpo", ROWS, {"n_processes": 2})
-    output = finish(start([*TRAIN, *command]), status=2)
+    output = finish(fork([*TRAIN, *command]), status=2)
     assert output.count("loss=kto") == 1 and "Traceback" not in output
 
 
@@ -97,8 +99,7 @@ def test_one_failing_process_ends_the_job_with_its_message_shown_once(arguments,
     )
     command, _ = arguments("kto", ROWS)
     # No launcher here ends the other process: it has to notice by itself.
-    group = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "PYTHONPATH": "."}
-    processes = [start([sys.executable, tmp_path / "faulty.py", *command], group | {"RANK": rank}) for rank in "01"]
+    processes = [fork([sys.executable, tmp_path / "faulty.py", *command], rank) for rank in rank_environments()]
     outputs = [finish(process, status=1, timeout=120) for process in processes]
     assert [output.count("Traceback") for output in outputs] == [0, 1] and "ZeroDivisionError" in outputs[1]
 
@@ -106,7 +107,7 @@ def test_one_failing_process_ends_the_job_with_its_message_shown_once(arguments,
 @pytest.mark.parametrize("victim", ["a worker", "the supervisor"])
 def test_a_killed_process_leaves_none_behind(arguments, victim):
     command, run = arguments("sft", ROWS, LONG)
-    job = start([*TRAIN, *command])
+    job = fork([*TRAIN, *command])
     wait_until(lambda: (run.folder / "metrics.jsonl").exists(), job)
     workers = psutil.Process(job.pid).children()
     os.kill(workers[0].pid if victim == "a worker" else job.pid, signal.SIGKILL)
@@ -117,7 +118,7 @@ def test_a_killed_process_leaves_none_behind(arguments, victim):
 
 def test_a_signal_stops_all_processes_at_one_step_with_a_checkpoint(arguments):
     command, run = arguments("sft", ROWS, LONG | {"distributed": "fsdp"})
-    job = start([*TRAIN, *command])
+    job = fork([*TRAIN, *command])
     wait_until(
         lambda: (run.folder / "metrics.jsonl").exists() and run.folder.joinpath("metrics.jsonl").stat().st_size, job
     )

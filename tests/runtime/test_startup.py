@@ -9,6 +9,8 @@ from tests.support import tiny
 from tests.support.processes import TRAIN, finish, start
 from tests.support.runs import PLAINLY, Run, examples_for
 
+pytestmark = pytest.mark.cpu
+
 ROWS = examples_for("kto")
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 11040)."
 

@@ -1,17 +1,17 @@
 """scripts/rounds.py, and the tutorial, run as users run them."""
 
 import re
+import shlex
 import shutil
 import signal
 import sys
-from pathlib import Path
 from statistics import fmean
 
 import pytest
 from huggingface_hub import snapshot_download
 
 from tests.support import tiny
-from tests.support.processes import ENVIRONMENT, finish, start, wait_until
+from tests.support.processes import finish, fork, wait_until
 from tests.support.runs import Run, overrides
 
 
@@ -32,11 +32,11 @@ def rounds_arguments(folder, llama):
 def test_rounds_stop_resume_and_raise_the_reward(tmp_path, llama):
     command = [sys.executable, "scripts/rounds.py", *rounds_arguments(tmp_path, llama)]
     first, second = (tmp_path / f"mine/round-{number}" for number in (1, 2))
-    process = start(command)
+    process = fork(command)
     wait_until((first / "train/metrics.jsonl").exists, process)
     process.send_signal(signal.SIGUSR1)
     finish(process, status=75)
-    assert finish(start(command)).count("is already finished") == 2
+    assert finish(fork(command)).count("is already finished") == 2
 
     scores = [Run(folder / "label").lines("scored.jsonl") for folder in (first, second)]
     assert fmean(row["score"] for row in scores[1]) > 1.2 * fmean(row["score"] for row in scores[0])
@@ -54,11 +54,16 @@ def test_the_tutorial(tmp_path):
     shutil.copytree(tiny.ROOT / "docs/tutorial", tmp_path / "docs/tutorial")
     shutil.copy(tiny.ROOT / "train.py", tmp_path)
     blocks = re.findall(r"```(bash|python)\n(.*?)```", (tiny.ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
-    script = "".join(code if kind == "bash" else f"python - <<'END'\n{code}END\n" for kind, code in blocks)
-    environment = {"PATH": f"{Path(sys.executable).parent}:{ENVIRONMENT['PATH']}", "PYTHONPATH": str(tiny.ROOT)}
-    output = finish(start(["bash", "-ec", f"cd {tmp_path}\n{script}"], environment))
+    for kind, code in blocks:
+        if kind == "python":
+            (tmp_path / "example.py").write_text(code)
+        commands = code.replace("\\\n", "").splitlines() if kind == "bash" else ["python example.py"]
+        for program, *words in map(shlex.split, commands):
+            assert program in ("python", "halotune")
+            command = [sys.executable, *(["train.py"] if program == "halotune" else []), *words]
+            output = finish(fork(command, folder=tmp_path))
 
     assert "Rome" in Run(tmp_path / "runs/answers").completions[0]
-    figures = Run(tmp_path / "runs/verdict").summary["eval_after"]
-    assert figures["eval/win_rate"] > 0.5 and figures["eval/reply_length"] < figures["eval/opponent_length"]
+    metrics = Run(tmp_path / "runs/verdict").summary["eval_after"]
+    assert metrics["eval/win_rate"] > 0.5 and metrics["eval/reply_length"] < metrics["eval/opponent_length"]
     assert "Madrid" in output.splitlines()[-1]

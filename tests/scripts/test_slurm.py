@@ -16,7 +16,10 @@ from tests.support import plain
 from tests.support.processes import finish, start
 from tests.support.runs import PLAINLY, Run, assert_same_steps, examples_for
 
-pytestmark = pytest.mark.skipif(not os.getenv("HALOTUNE_TEST_SLURM"), reason="set HALOTUNE_TEST_SLURM=1")
+pytestmark = [
+    pytest.mark.cpu,
+    pytest.mark.skipif(not os.getenv("HALOTUNE_TEST_SLURM"), reason="set HALOTUNE_TEST_SLURM=1"),
+]
 
 CONFIG = """
 ClusterName=test

@@ -75,9 +75,8 @@ def replies_of(model, reference, tokenizer, prompt, texts, scores, clamp=(-math.
         before, reply = plain.tokenize(tokenizer, prompt, text)
         logps, values = plain.token_logps(model, before, reply), None
         if hasattr(model, "critic"):
-            values = model.critic(model.model(torch.tensor([before + reply])).last_hidden_state)[
-                0, len(before) - 1 : -1, 0
-            ]
+            hidden = model.model(torch.tensor([before + reply], device=model.device)).last_hidden_state
+            values = model.critic(hidden)[0, len(before) - 1 : -1, 0]
         yield Reply(
             logps, (logps - plain.token_logps(reference, before, reply).detach()).clamp(*clamp), values, score, scores
         )

@@ -20,7 +20,8 @@ def tokenize(tokenizer, prompt, reply):
 
 
 def token_logps(model, prompt, reply, **arguments):
-    logits = model(input_ids=torch.tensor([prompt + reply]), **arguments).logits[0, len(prompt) - 1 : -1]
+    tokens = torch.tensor([prompt + reply], device=next(model.parameters()).device)
+    logits = model(input_ids=tokens, **arguments).logits[0, len(prompt) - 1 : -1]
     return logits.float().log_softmax(-1)[range(len(reply)), reply]
 
 
@@ -41,8 +42,8 @@ def dpo(model, reference, tokenizer, pairs, beta=0.1):
 
     margins = torch.stack([r(pair, "chosen") - r(pair, "rejected") for pair in pairs])
     accuracy = ((margins > 0).sum() + (margins == 0).sum() / 2).item() / len(pairs)
-    figures = {"rewards/margin": beta * margins.mean().item(), "accuracy": accuracy}
-    return -torch.log(torch.sigmoid(beta * margins)).mean(), figures
+    metrics = {"rewards/margin": beta * margins.mean().item(), "accuracy": accuracy}
+    return -torch.log(torch.sigmoid(beta * margins)).mean(), metrics
 
 
 def kto(model, reference, tokenizer, rows, beta=0.1, w_d=1.0, w_u=1.0):
@@ -67,24 +68,24 @@ def kto(model, reference, tokenizer, rows, beta=0.1, w_d=1.0, w_u=1.0):
 def train(
     folder, loss, examples, batch_size, lr, optimizer=torch.optim.SGD, model=None, reference=None, **loss_options
 ):
-    """One epoch in file order, at a constant rate, clipped at 1. Returns the model and each step's figures."""
+    """One epoch in file order, at a constant rate, clipped at 1. Returns the model and each step's metrics."""
     model, tokenizer = model or load(folder), AutoTokenizer.from_pretrained(folder)
     reference = reference or copy.deepcopy(model)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = optimizer(weights, lr=lr)
     steps = []
     for start in range(0, len(examples), batch_size):
-        value, figures = loss(model, reference, tokenizer, examples[start : start + batch_size], **loss_options)
+        value, metrics = loss(model, reference, tokenizer, examples[start : start + batch_size], **loss_options)
         optimizer.zero_grad()
         value.backward()
         norm = math.sqrt(sum(weight.grad.double().square().sum() for weight in weights if weight.grad is not None))
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
-        steps.append({"loss": value.item(), "grad_norm": norm, **figures})
+        steps.append({"loss": value.item(), "grad_norm": norm, **metrics})
     return model, steps
 
 
 def largest_difference(first, second):
     ours, theirs = dict(first.named_parameters()), dict(second.named_parameters())
     assert ours.keys() == theirs.keys()
-    return max((ours[name] - theirs[name]).abs().max().item() for name in ours)
+    return max((ours[name].cpu() - theirs[name].cpu()).abs().max().item() for name in ours)

@@ -1,10 +1,12 @@
 """Starts runs as users do, and reads what they leave."""
 
 import json
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from tests.support import plain, tiny
@@ -20,6 +22,17 @@ PLAINLY = {
     "model.batch_size": 4,
 }
 PLAIN_LOSSES = {"sft": plain.sft, "dpo": plain.dpo, "kto": plain.kto}
+
+
+@contextmanager
+def on_the_cpu():
+    """Hides the GPU from this process and from those that it starts."""
+    torch.cuda.is_available()  # CUDA reads the variable once, so it must do that before the variable changes.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        patch.setattr(torch.cuda, "device_count", lambda: 0)
+        yield
 
 
 def examples_for(loss, count=12):

@@ -1,8 +1,9 @@
 """Runs many commands in one set of real processes, since starting them takes longer than a tiny run does.
 
-Usage, under a launcher: python -m tests.support.worker COMMANDS.json
+Usage, on each rank: python -m tests.support.worker COMMANDS.json
 """
 
+import gc
 import json
 import sys
 from contextlib import nullcontext
@@ -15,13 +16,17 @@ from halotune.runtime.group import process_group
 from halotune.runtime.hard_exit import hard_exit
 from halotune.runtime.signals import Stopped
 from halotune.trainers.loop import Trainer
+from tests.support import overhead
 
+overhead.remove()
 save_if_due = Trainer._save_if_due
 
 
 def run(command, stop_after):
     """Stops after that step, as a signal would have it. 0: never."""
     Trainer._save_if_due = lambda self: save_if_due(replace(self, should_stop=lambda: self.state.step == stop_after))
+    gc.collect()
+    gc.freeze()
     try:
         main(command)
     except SystemExit as stop:

@@ -10,10 +10,13 @@ import torch
 from halotune.cli import main
 from halotune.models.prepare import prepare_model
 from halotune.models.source import find_model
+from halotune.runtime.signals import Stopped, StopRequest
 from halotune.settings import ModelSettings
 from tests.support import plain, tiny
 from tests.support.processes import run_together
 from tests.support.runs import PLAINLY, Run, assert_same_steps, assert_same_weights, examples_for, overrides
+
+pytestmark = pytest.mark.cpu
 
 NEEDS_DEEPSPEED = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
 BACKENDS = ["ddp", "fsdp", *(pytest.param(f"zero{stage}", marks=NEEDS_DEEPSPEED) for stage in (1, 2, 3))]
@@ -44,46 +47,82 @@ def assert_really_sharded(summary, alone, backend):
         assert held["optimizer"] / whole["optimizer"] == pytest.approx(1 if backend == "ddp" else 0.5, abs=0.02)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_two_processes_give_the_run_of_one(train, arguments, llama, tmp_path, backend):
-    def model(architecture, **changes):
-        return {"model.name_or_path": tiny.save_model(tmp_path / architecture, architecture, **changes)}
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """Settings that name a model or a data file."""
+    folder = tmp_path_factory.mktemp("files")
+    models = ("qwen2", "gemma2", "mixtral", "bloom")
+    return {name: {"model.name_or_path": tiny.save_model(folder / name, name)} for name in models} | {
+        "reference": {"model.reference": tiny.save_model(folder / "reference", seed=4)},
+        "held out": {"test_datasets": [tiny.write_jsonl(folder / "test.jsonl", tiny.sample_pairs(3, start=50))]},
+    }
 
-    held_out = {"test_datasets": [tiny.write_jsonl(tmp_path / "test.jsonl", tiny.sample_pairs(3, start=50))]}
+
+@pytest.fixture(scope="module")
+def finished_runs():
+    return {}
+
+
+@pytest.fixture
+def train_once(train, finished_runs):
+    """As `train`, but the back ends share the run that they are compared with."""
+
+    def run(*given):
+        if repr(given) not in finished_runs:
+            finished_runs[repr(given)] = train(*given)
+        return finished_runs[repr(given)]
+
+    return run
+
+
+def cases_for(backend, files):
+    """ZeRO 1 and 2 differ by one number in DeepSpeed's config, so stage 1 runs only what every back end does."""
+    held_out, pairs, binary = files["held out"], rows_for("dpo"), rows_for("kto")
     one_class = [row for row in examples_for("kto", 14) if row["label"]]
-    tagged = [row | {"chosen": f"<say>{row['chosen']}"} for row in rows_for("sft")]
-    cases = [(loss, rows_for(loss), way | held_out) for loss in ("sft", "dpo", "kto") for way in ({}, LORA)]
-    cases += [
-        ("kto", rows_for("kto"), model("qwen2") | CHECKPOINTING),
-        ("kto", one_class, LORA | CHECKPOINTING | {"model.peft.type": "loreft"}),
-        ("dpo", rows_for("dpo"), LORA | CHECKPOINTING | model("gemma2")),
-        ("dpo", rows_for("dpo"), model("mixtral")),
-        ("dpo", rows_for("dpo"), held_out | {"labeler.function": "tests.support.rewards.vowels", "max_new_tokens": 5}),
-        *((loss, rows_for("dpo"), way) for loss in ("ppo", "bradley-terry") for way in ({}, LORA)),
-        ("dpo", rows_for("dpo"), model("bloom")),
-        ("dpo", rows_for("dpo"), {"model.reference": tiny.save_model(tmp_path / "reference", seed=4)}),
-        ("sft", tagged, LORA | {"model.added_tokens": ["'<say>'"]}),
-        (
-            "sft",
-            rows_for("sft"),
-            held_out | {"early_stopping_patience": 1, "eval_every": 1, "eval_metric": "eval/loss", "lr": 0.3},
-        ),
-        *(("sft", rows_for("sft"), {"optimizer": name}) for name in ("Adam", "Adamax", "RAdam", "Adadelta", "RMSprop")),
-        ("sft", rows_for("sft"), {"optimizer": "SGD", "optimizer_args.momentum": 0.9}),
-        ("sft", rows_for("sft"), {"precision": "bf16"}),
-        ("dpo", rows_for("dpo"), LORA | {"precision": "bf16"}),
-        ("kto", rows_for("kto"), {"precision": "fp16"}),
-        ("dpo", rows_for("dpo"), LORA | {"model.quantization": "4bit"} if backend == "ddp" else {"cpu_offload": True}),
-    ]
     cases = [
-        (loss, rows, ({} if settings.get("optimizer") == "SGD" else ADAMS_EPS) | settings)
-        for loss, rows, settings in cases
+        ("sft", pairs, held_out),
+        ("dpo", pairs, LORA | held_out),
+        ("kto", binary, files["qwen2"] | CHECKPOINTING | held_out),  # Tied embeddings.
+        ("dpo", pairs, files["mixtral"]),  # Some experts get no gradient.
+        ("kto", binary, {"precision": "fp16"}),
+        ("dpo", pairs, LORA | {"model.quantization": "4bit"} if backend == "ddp" else {"cpu_offload": True}),
     ]
+    if backend != "zero1":  # Which weights train, in what precision, and how they are restored.
+        early_stopping = {"early_stopping_patience": 1, "eval_every": 1, "eval_metric": "eval/loss", "lr": 0.3}
+        tagged = [row | {"chosen": f"<say>{row['chosen']}"} for row in pairs]
+        cases += [
+            ("kto", one_class, LORA | CHECKPOINTING | {"model.peft.type": "loreft"}),
+            ("ppo", pairs, LORA),
+            ("bradley-terry", pairs, {}),
+            ("sft", tagged, LORA | {"model.added_tokens": ["'<say>'"]}),
+            ("sft", pairs, held_out | early_stopping),
+            ("dpo", pairs, files["reference"]),
+            ("dpo", pairs, LORA | {"precision": "bf16"}),
+        ]
+    if backend in ("fsdp", "zero3"):  # Code that reads weights, which these two must gather first.
+        cases += [
+            ("dpo", pairs, LORA | CHECKPOINTING | files["gemma2"]),
+            ("dpo", pairs, files["bloom"]),
+            ("dpo", pairs, held_out | {"labeler.function": "tests.support.rewards.vowels", "max_new_tokens": 5}),
+            ("ppo", pairs, {}),
+            ("bradley-terry", pairs, LORA),
+            ("sft", pairs, {"precision": "bf16"}),
+        ]
+    if backend in ("fsdp", "zero2"):  # The two ways of sharding an optimizer: as DTensors, and as one flat tensor.
+        cases += [("sft", pairs, {"optimizer": name}) for name in ("Adam", "Adamax", "RAdam", "Adadelta", "RMSprop")]
+    cases = [(loss, rows, ADAMS_EPS | settings) for loss, rows, settings in cases]
+    return [*cases, ("sft", pairs, {"optimizer": "SGD", "optimizer_args.momentum": 0.9})]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_two_processes_give_the_run_of_one(train_once, arguments, files, llama, tmp_path, backend):
+    cases = cases_for(backend, files)
     started = [arguments(loss, rows, USUAL | settings | {"distributed": backend}) for loss, rows, settings in cases]
-    run_together(tmp_path, [(command, 0) for command, _ in started])
+    run_together(tmp_path, [(command, 0) for command, _ in started], own_hash_seeds=backend in ("fsdp", "zero3"))
 
     for (loss, rows, settings), (_, run) in zip(cases, started, strict=True):
-        expected = train(loss, rows, USUAL | settings | {"model.tokens_per_microbatch": "auto", "cpu_offload": False})
+        alone = {"model.tokens_per_microbatch": "auto", "cpu_offload": False}
+        expected = train_once(loss, rows, USUAL | settings | alone)
         assert_really_sharded(run.summary, expected.summary, backend)
         assert run.summary["changed_parameters"] > 0 and run.summary["attention"] == expected.summary["attention"]
         if "precision" in settings:
@@ -99,20 +138,18 @@ def test_two_processes_give_the_run_of_one(train, arguments, llama, tmp_path, ba
             records = [{name: x for name, x in record.items() if "accuracy" not in name} for record in expected.records]
             assert_same_steps(run.records, records, 1e-5)
             assert_same_weights(run, expected)
-        if settings == ADAMS_EPS | LORA | held_out:
+        if settings == ADAMS_EPS | LORA | files["held out"]:
             adapted = peft.PeftModel.from_pretrained(plain.load(llama), run.folder / "adapter")
             assert plain.largest_difference(adapted.merge_and_unload(), expected.model) < 1e-5
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_run_moves_between_one_process_and_two(train, arguments, tmp_path, backend):
+def test_a_run_moves_between_one_process_and_two(train_once, arguments, tmp_path, backend):
     """One process, then two, then one: across an epoch's end, with shuffling, a schedule and Adam's state."""
-    from halotune.runtime.signals import Stopped, StopRequest
-
     settings = USUAL | ADAMS_EPS | {"shuffle": True, "schedule": "cosine", "warmup": 0.3, "n_epochs": 3}
     runs = [arguments("kto", rows_for("kto"), settings | way) for way in ({}, LORA)]
     for command, _ in runs:
-        answers = iter([False] * 11 + [True])  # Ten looks while the reference is scored, then two steps.
+        answers = iter([False] * 11 + [True])  # Ten checks while the reference is scored, then two steps.
         with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match=str(Stopped.status)):
             patch.setattr(StopRequest, "__call__", lambda _, answers=answers: next(answers))
             main(command)
@@ -122,7 +159,7 @@ def test_a_run_moves_between_one_process_and_two(train, arguments, tmp_path, bac
     for (command, run), way in zip(runs, ({}, LORA), strict=True):
         assert len(list(run.folder.glob("checkpoints/step-00000005/*.safetensors"))) == 2
         main(command)
-        expected = train("kto", rows_for("kto"), settings | way)
+        expected = train_once("kto", rows_for("kto"), settings | way)
         assert_same_steps(run.steps, expected.steps, 1e-5)
         assert_same_weights(run, expected)
 
@@ -156,9 +193,9 @@ def test_two_processes_sample_and_evaluate_as_one_does(train, run_mode, tmp_path
     modes = {"sample": settings | {"n_samples": 3}, "eval": settings | {"text_metrics": True}}
     ways = [{"mode": mode, "distributed": way, "exp_name": mode + way} for mode in modes for way in ("ddp", "fsdp")]
     run_together(tmp_path, [(overrides(modes[way["mode"]] | way | {"cache_dir": tmp_path}), 0) for way in ways])
-    samples, figures = (run_mode(mode, None, given) for mode, given in modes.items())
+    samples, metrics = (run_mode(mode, None, given) for mode, given in modes.items())
     for way in ("ddp", "fsdp"):
         sampled, evaluated = (Run(tmp_path / f"{mode}{way}") for mode in modes)
         assert {(run.summary["world_size"], run.summary["distributed"]) for run in (sampled, evaluated)} == {(2, way)}
         assert sampled.completions == samples.completions
-        assert evaluated.summary["eval_after"] == pytest.approx(figures.summary["eval_after"], rel=1e-4, abs=1e-4)
+        assert evaluated.summary["eval_after"] == pytest.approx(metrics.summary["eval_after"], rel=1e-4, abs=1e-4)

@@ -70,9 +70,9 @@ def test_evaluation(train, llama, tmp_path, loss):
 
     start, tokenizer = plain.load(llama), AutoTokenizer.from_pretrained(llama)
     for record, model in ((run.evaluations[0], start), (run.evaluations[-1], run.model)):
-        value, figures = PLAIN_LOSSES[loss](model, start, tokenizer, held_out)
+        value, metrics = PLAIN_LOSSES[loss](model, start, tokenizer, held_out)
         assert_same_steps(
-            [record], [{f"eval/{name}": x for name, x in (figures | {"loss": value.item()}).items()}], 1e-4
+            [record], [{f"eval/{name}": x for name, x in (metrics | {"loss": value.item()}).items()}], 1e-4
         )
         good = [(row["prompt"], row.get("chosen") or row["completion"]) for row in held_out if row.get("label", True)]
         logps = torch.cat([plain.token_logps(model, *plain.tokenize(tokenizer, *row)) for row in good])
@@ -88,17 +88,17 @@ def test_accuracy_of_binary_rows_and_of_mean_logps(train, llama, tmp_path):
         run = train("kto", examples_for("kto"), PLAINLY | {"test_datasets": [test_file]})
         return run.model, run.evaluations[-1]
 
-    model, figures = trained_with(tiny.as_binary(pairs))
+    model, metrics = trained_with(tiny.as_binary(pairs))
     rows, start = tiny.as_binary(pairs), plain.load(llama)
     ratios = [plain.log_ratio(model, start, *tokens(row["prompt"], row["completion"])) for row in rows]
-    right = [(r > figures["eval/kl"]) == row["label"] for r, row in zip(ratios, rows, strict=True)]
-    assert figures["eval/accuracy"] == pytest.approx(sum(right) / len(right))
+    right = [(r > metrics["eval/kl"]) == row["label"] for r, row in zip(ratios, rows, strict=True)]
+    assert metrics["eval/accuracy"] == pytest.approx(sum(right) / len(right))
 
-    model, figures = trained_with(pairs)
+    model, metrics = trained_with(pairs)
     means = [
         [plain.token_logps(model, *tokens(p["prompt"], p[c])).mean() for c in ("chosen", "rejected")] for p in pairs
     ]
-    assert figures["eval/logp_accuracy"] == pytest.approx(sum(good > bad for good, bad in means) / len(pairs))
+    assert metrics["eval/logp_accuracy"] == pytest.approx(sum(good > bad for good, bad in means) / len(pairs))
 
 
 def test_a_named_reference(train, llama, tmp_path):

@@ -71,7 +71,7 @@ def test_the_reward_model(train, tmp_path):
 
 
 def test_the_formulas_of_trls_experimental_trainers():
-    """Those trainers tokenise in a way of their own, so they are given our log-probabilities."""
+    """Those trainers tokenize in a way of their own, so they are given our log-probabilities."""
     from types import SimpleNamespace
 
     from trl.experimental.cpo import CPOTrainer

@@ -125,20 +125,24 @@ def test_the_reward_model_is_bradley_terry_and_loads_as_a_classifier(train, tmp_
 CASES = [*((loss, {}) for loss in LOSSES), ("kto", {"humanline": True}), ("ppo", {"humanline": True})]
 
 
+@pytest.mark.cpu
 def test_every_loss_is_the_same_at_any_microbatch_size_on_fsdp_with_lora_and_after_a_resume(train, arguments, tmp_path):
     usual = PLAINLY | {"shuffle": True, "n_examples": 12, "model.tokens_per_microbatch": 150}
-    cases = [(loss, usual | extra | {"model.use_peft": lora}) for loss, extra in CASES for lora in (False, True)]
+    # The losses take turns with LoRA. Those that add weights to the model, or keep old ones, run both ways.
+    cases = [
+        (loss, usual | extra | {"model.use_peft": lora})
+        for index, (loss, extra) in enumerate(CASES)
+        for lora in ((False, True) if extra or loss in ("bradley-terry", "csft", "ppo") else (index % 2 == 1,))
+    ]
     started = [arguments(loss, PAIRS, settings | {"distributed": "fsdp"}) for loss, settings in cases]
     output = run_together(tmp_path, [(command, stop) for command, _ in started for stop in (2, 0)])
     assert output.count("Resuming after step 2") == len(cases)
     for (loss, settings), (_, sharded) in zip(cases, started, strict=True):
         assert sharded.summary["state_per_process"][0]["weights"] < 0.51 * sharded.summary["trainable_parameters"]
-        for tokens in (1, 100_000):
-            run = train(loss, PAIRS, settings | {"model.tokens_per_microbatch": tokens})
-            assert_same_steps(
-                sharded.steps, [{name: step[name] for name in ("loss", "grad_norm")} for step in run.steps]
-            )
-            assert_same_weights(sharded, run)
+        # One example at a time. The tests against the formulas take each step as a single micro-batch.
+        run = train(loss, PAIRS, settings | {"model.tokens_per_microbatch": 1})
+        assert_same_steps(sharded.steps, [{name: step[name] for name in ("loss", "grad_norm")} for step in run.steps])
+        assert_same_weights(sharded, run)
 
 
 @pytest.mark.parametrize(("loss", "extra"), CASES, ids=str)
@@ -146,6 +150,7 @@ def test_every_loss_learns_a_planted_preference_on_held_out_prompts(train, llama
     def planted(pairs, good, bad):
         return [{"prompt": pair["prompt"], "chosen": good, "rejected": bad} for pair in pairs]
 
+    @torch.no_grad()
     def share_preferring(good, bad, folder):
         pairs, tokenizer = planted(tiny.sample_pairs(20, start=100), good, bad), AutoTokenizer.from_pretrained(folder)
         if loss == "bradley-terry":
@@ -163,13 +168,9 @@ def test_every_loss_learns_a_planted_preference_on_held_out_prompts(train, llama
 
     # Both ways round, so that the starting model's own leaning cannot pass for learning.
     for good, bad in (("AAA", "ZZZ"), ("ZZZ", "AAA")):
-        settings = {"lr": 1e-2, "model.batch_size": 8, "test_fraction": 0, "n_epochs": 3} | extra
-        assert (
-            share_preferring(
-                good, bad, train(loss, planted(tiny.sample_pairs(48), good, bad), settings).folder / "FINAL"
-            )
-            >= 0.9
-        )
+        settings = {"lr": 1e-2, "model.batch_size": 8, "test_fraction": 0, "n_epochs": 1} | extra
+        run = train(loss, planted(tiny.sample_pairs(48), good, bad), settings)
+        assert share_preferring(good, bad, run.folder / "FINAL") >= 0.9
 
 
 @pytest.mark.parametrize(
@@ -223,7 +224,7 @@ def test_mistakes_in_a_users_loss(refused, tmp_path, monkeypatch, name, old, new
 
 
 @pytest.mark.parametrize("settings", [{"exp_name": None}, {"exp_name": "sweep"}])
-def test_a_sweep_gives_separate_folders_and_returns_the_chosen_figure(arguments, monkeypatch, tmp_path, settings):
+def test_a_sweep_gives_separate_folders_and_returns_the_chosen_metric(arguments, monkeypatch, tmp_path, settings):
     from hydra._internal.core_plugins.basic_launcher import BasicLauncher
 
     from halotune.cli import main
@@ -241,5 +242,5 @@ def test_a_sweep_gives_separate_folders_and_returns_the_chosen_figure(arguments,
 
 
 def test_the_loop_names_no_loss():
-    for path in (tiny.ROOT / "trainers").glob("*.py"):
+    for path in [*tiny.ROOT.glob("trainers/*.py"), *tiny.ROOT.glob("trainers/engine/*.py")]:
         assert not re.search(r"loss\.(name|title)|trainers\.losses", path.read_text()), path

@@ -1,7 +1,6 @@
 """A run that is stopped, killed or short of disk ends as the uninterrupted one does."""
 
 import datetime
-import multiprocessing
 import os
 import random
 import resource
@@ -16,7 +15,10 @@ from halotune.cli import main
 from halotune.trainers.engine.engine import Engine
 from halotune.trainers.loop import Trainer
 from tests.support import plain, tiny
+from tests.support.processes import TRAIN, finish, fork
 from tests.support.runs import PLAINLY, assert_same_steps, examples_for
+
+pytestmark = pytest.mark.cpu  # These compare runs bit for bit, and some GPU kernels add in no fixed order.
 
 ROWS = examples_for("kto", 20)
 USUAL = {"lr": 1e-3, "n_epochs": 2, "model.batch_size": 4, "test_fraction": 0.2, "eval_every": 8, "exp_name": "mine"}
@@ -93,26 +95,21 @@ def test_a_template_that_prints_the_date_resumes_on_another_day(train, interrupt
 def test_twenty_kills_at_random_moments(train, arguments, tmp_path):
     settings = USUAL | {"n_epochs": 16, "save_every": 4}
     command, run = arguments("kto", ROWS, settings)
-    # Each child is forked from a server that has done the imports, so that a round takes a moment and not seconds.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["halotune.cli", "halotune.api", "transformers.models.llama.modeling_llama"])
-    chance, log, draft = random.Random(0), run.folder / "metrics.jsonl", run.folder / "checkpoints" / "draft"
+    chance, log, partial = random.Random(0), run.folder / "metrics.jsonl", run.folder / "checkpoints" / "draft"
     during_a_save = 0
     for round_ in range(20):
-        if round_ % 2:  # So that a draft shows a save of this round. The other rounds start with what was left.
-            shutil.rmtree(draft, ignore_errors=True)
+        if round_ % 2:  # So that the folder shows a save in this round. The other rounds start with what was left.
+            shutil.rmtree(partial, ignore_errors=True)
         stamp = log.stat().st_mtime_ns if log.exists() else None
-        child = context.Process(target=main, args=(command,))
-        child.start()
-        while child.is_alive() and not (log.exists() and log.stat().st_mtime_ns != stamp):
+        child = fork([*TRAIN, *command])
+        while child.poll() is None and not (log.exists() and log.stat().st_mtime_ns != stamp):
             time.sleep(0.001)
         time.sleep(chance.uniform(0, 0.05))
-        while round_ % 2 and child.is_alive() and not draft.exists():
+        while round_ % 2 and child.poll() is None and not partial.exists():
             pass
         child.kill()
-        child.join()
-        assert child.exitcode == -signal.SIGKILL
-        during_a_save += round_ % 2 and draft.exists()
+        finish(child, status=-signal.SIGKILL)
+        during_a_save += round_ % 2 and partial.exists()
     assert during_a_save >= 3 and list(run.folder.glob("checkpoints/step-*"))
     assert_same_run(train("kto", ROWS, settings), train("kto", ROWS, settings | WHOLE))
 
