@@ -8,7 +8,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 gc.disable()
 for name in (
     "halotune.cli",
-    "halotune.api",
+    *(f"halotune.commands.{mode}" for mode in ("check", "evaluate", "export", "label", "sample", "train")),
     "peft",
     "torch.distributed.fsdp",
     "transformers.models.llama.modeling_llama",
