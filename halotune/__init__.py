@@ -11,6 +11,6 @@ from halotune.models.restore import restore
 def load(path: str | os.PathLike[str], *, trust_remote_code: bool = False) -> Any:
     """Loads the model from a run folder, or its FINAL/ or adapter/, on the CPU and ready to generate.
 
-    A LoReFT model can only be loaded this way. A QLoRA adapter is put on the dequantized weights that it was trained on.
+    LoReFT models load only this way. A QLoRA adapter is put on the dequantized weights that it was trained on.
     """
     return restore(os.fspath(path), trust_remote_code)

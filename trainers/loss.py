@@ -107,5 +107,5 @@ class Loss(Checked):
 class Unnamed(Loss):
     """A placeholder for the modes that need no loss."""
 
-    feedback = "labels"
+    feedback: ClassVar[Feedback] = "labels"
     title = ""

@@ -13,7 +13,7 @@ from halotune.dataloaders.example import Kind
 from halotune.dataloaders.tokens import Tokens, ids_of
 from halotune.models.prepare import load_base, try_adapter
 from halotune.runtime.world import World
-from halotune.spans.settings import Settings
+from halotune.runs.settings import Settings
 from halotune.trainers.engine.engine import Rows
 
 ROWS_SHOWN = 3

@@ -1,4 +1,4 @@
-"""A run's identity: the settings and content digests that determine its result. It names the run and guards resuming."""
+"""A run's identity: the settings and content digests that determine its result. It also names the run."""
 
 import inspect
 import json

@@ -231,7 +231,7 @@ def _merged(model: Any, spill: Spill) -> Any:
 
 
 def _spiller(scratch: Path) -> Spill:
-    """Once memory runs low, tensors are moved to memory-mapped files, so that a model larger than memory can be saved."""
+    """When memory runs low, tensors move to memory-mapped files, so that a model larger than memory can be saved."""
     cpu, numbers = torch.device("cpu"), count()
     reserve = free_memory(cpu) // 3
 

@@ -38,7 +38,7 @@ def check_gradients(backend: Backend) -> None:
     is_reached = dict(zip(names, backend.world.count(*(name in seen for name in names)), strict=True))
     is_nonzero = dict(zip(names, backend.world.count(*(seen.get(name, False) for name in names)), strict=True))
 
-    # A module that did not run, such as an expert that no token chose or a vision tower, is expected to get no gradient.
+    # A module that did not run, such as an expert that no token chose or a vision tower, gets no gradient.
     owners = {name: name.rpartition(".")[0] for name in backend.weights}
     reached = {owner for name, owner in owners.items() if is_reached[name]}
     if cut_off := [owner for owner in dict.fromkeys(owners.values()) if owner in ran and owner not in reached]:
