@@ -57,6 +57,8 @@ class Forked:
 def _run_child(command, folder, environment, output):
     for descriptor in (1, 2):
         os.dup2(output.fileno(), descriptor)
+    # The inherited streams remember that they were opened on a seekable file.
+    sys.stdout, sys.stderr = (open(descriptor, "w", buffering=1, closefd=False) for descriptor in (1, 2))  # noqa: SIM115
     os.chdir(folder)
     subprocess.Popen.__init__ = _fork_if_python
     _run_python(command, environment)
