@@ -12,8 +12,8 @@ from halotune.dataloaders.batching.packing import Packer
 from halotune.dataloaders.example import Kind
 from halotune.dataloaders.tokens import Tokens, ids_of
 from halotune.models.prepare import load_base, try_adapter
-from halotune.runtime.world import World
 from halotune.runs.settings import Settings
+from halotune.runtime.world import World
 from halotune.trainers.engine.engine import Rows
 
 ROWS_SHOWN = 3

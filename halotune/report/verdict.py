@@ -41,7 +41,10 @@ def _finding(before: dict[str, float], after: dict[str, float]) -> tuple[Tone, s
         return "good", "the model beats its opponent"
     if "eval/loss" in before:
         return "bad", "the held-out loss did not improve"
-    return "unsure", "neither model clearly wins" if "eval/win_rate" in after else "there are no metrics to compare"
+    return (
+        "unsure",
+        "neither model clearly wins" if "eval/win_rate" in after else "there are no held-out metrics to compare",
+    )
 
 
 def results(run: RunView) -> Iterator[str]:

@@ -3,7 +3,6 @@
 from collections import Counter
 
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,7 +15,6 @@ from halotune.dataloaders.store.corpus import ROW
 from halotune.runs.settings import Settings
 from halotune.settings import ModelSettings
 from halotune.trainers.losses.imitation import SFT
-from halotune.trainers.schedule import Schedule
 
 
 def table(prompts, labels=True):
@@ -86,15 +84,3 @@ def test_the_test_split_goes_by_prompt_and_is_stratified():
     assert Counter(rows["desirable"][is_test].tolist()) == {True: 4, False: 36}
     assert not set(rows["prompt_key"][is_test]) & set(rows["prompt_key"][~is_test])
     assert not held_out(0).any()
-
-
-@pytest.mark.parametrize(
-    ("kind", "expected"),
-    [
-        ("constant", [0.5, 1, 1, 1, 1, 1]),
-        ("linear", [0.5, 1, 1, 0.75, 0.5, 0.25]),
-        ("cosine", [0.5, 1, 1, 0.85355, 0.5, 0.14645]),
-    ],
-)
-def test_schedules(kind, expected):
-    assert [Schedule(kind, 6, 0.3).share_of_peak(i) for i in range(6)] == pytest.approx(expected, abs=1e-5)

@@ -55,7 +55,7 @@ def test_openais_account_goes_to_openai_alone(monkeypatch, url, key_variable, ex
 
     monkeypatch.setattr(httpx2.Client, "send", send)
     server = Server(ServerSettings(url=url, model="m", key_variable=key_variable))
-    ((_, answer),) = server.answers([(0, {"messages": []})], bool)
+    ((_, answer),) = server.complete([(0, {"messages": []})], bool)
     assert answer.text == "Yes."
     assert {*sent} & {*ACCOUNT.values(), "gateway-secret"} == expected
 

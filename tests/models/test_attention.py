@@ -40,7 +40,8 @@ def scorer_of(model, path=None):
 
 @cache
 def both_ways(architecture):
-    return scorer_of(tiny.make_model(architecture), ForwardMode("sdpa")), tiny.make_model(architecture).eval()
+    packed, reference = (tiny.make_model(architecture).to(tiny.DEVICE).eval() for _ in range(2))
+    return scorer_of(packed, ForwardMode("sdpa")), reference
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral"])
@@ -65,10 +66,10 @@ def test_microbatches_hold_every_item_once_and_within_the_budget(pairs, budget, 
 
 
 def test_a_long_reply_and_a_chunked_head_give_the_plain_gradients(monkeypatch):
-    monkeypatch.setitem(head.CHUNK_ELEMENTS, "cpu", 100 * tiny.VOCABULARY)
+    monkeypatch.setitem(head.CHUNK_ELEMENTS, tiny.DEVICE.type, 100 * tiny.VOCABULARY)
     words = np.random.default_rng(0).integers(4, 400, 1300).tolist()
     pairs = [(words[:20], words[20:650]), (words[:20], words[650:])]
-    scorer, model = scorer_of(tiny.make_model(), ForwardMode("sdpa")), tiny.make_model()
+    scorer, model = scorer_of(tiny.make_model().to(tiny.DEVICE), ForwardMode("sdpa")), tiny.make_model().to(tiny.DEVICE)
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
         scorer(Packer().pack(as_rows(pairs))).mean().backward()

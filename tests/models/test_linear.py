@@ -1,4 +1,4 @@
-"""Linear layers and LoRA with their gradients written out, and the 16-bit copies of weights that they keep."""
+"""Linear layers and LoRA with custom backward passes, and their cached 16-bit weights."""
 
 from collections import Counter
 
@@ -19,8 +19,9 @@ IN_BF16 = PLAINLY | {"precision": "bf16", "model.tokens_per_microbatch": 150}
 @pytest.mark.parametrize("adds_in_place", [False, True])
 def test_lora_gives_the_outputs_and_gradients_of_its_merged_weight(adds_in_place):
     torch.manual_seed(0)
-    frozen, bias = torch.randn(5, 6), torch.randn(5)
-    gate, up, a, b = leaves = [nn.Parameter(torch.randn(shape)) for shape in ((3, 6), (3, 6), (2, 6), (5, 2))]
+    with tiny.DEVICE:
+        frozen, bias = torch.randn(5, 6), torch.randn(5)
+        gate, up, a, b = leaves = [nn.Parameter(torch.randn(shape)) for shape in ((3, 6), (3, 6), (2, 6), (5, 2))]
     expected = nn.functional.linear(nn.functional.silu(gate) * up, frozen + 1.5 * b @ a, bias)
     for _ in range(2):
         outputs = Products(adds_in_place).lora(operations.gated(gate, up, "silu"), lambda: frozen, bias, a, b, 1.5)
@@ -47,6 +48,7 @@ def test_a_gpu_is_asked_for_the_gradient_in_fp32(monkeypatch):
     assert (gradient.shape, gradient.dtype) == ((5, 6), torch.float32)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("settings", [{}, {"model.use_peft": True, "optimizer": "AdamW", "lr": 1e-3}])
 def test_each_weight_is_cast_once_a_step_and_the_run_is_the_same(train, monkeypatch, settings):
     cast, update, copies, counts = Products.cast, Backend.update, {}, []
@@ -69,6 +71,7 @@ def test_each_weight_is_cast_once_a_step_and_the_run_is_the_same(train, monkeypa
     assert_same_steps(run.steps, train("kto", PAIRS, IN_BF16 | settings).steps, tolerance=0)
 
 
+@pytest.mark.cpu
 def test_a_resumed_run_does_not_use_the_starting_weights_casts(train):
     settings = IN_BF16 | {"save_every": 12, "exp_name": "mine"}
     expected = (run := train("kto", PAIRS, settings)).steps

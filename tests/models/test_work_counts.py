@@ -21,6 +21,7 @@ from scripts.timing.flops import forward_flops, needed_flops
 from tests.support import plain, tiny
 from tests.support.runs import PLAINLY, assert_same_steps
 
+pytestmark = pytest.mark.cpu
 PAIRS = tiny.sample_pairs(12)
 LOSSES = sorted(path.stem for path in (tiny.ROOT / "config/loss").glob("*.yaml"))
 

@@ -84,7 +84,7 @@ def test_bad_runs_say_so_and_compare_on_one_page(train, fails, show, tmp_path):
     page = show(tmp_path / "runs/all")
     assert page.locator(".verdict h2").all_inner_texts() == [
         "The weights changed, but the held-out loss did not improve.",
-        "The weights changed, but there are no held-out figures to compare.",
+        "The weights changed, but there are no held-out metrics to compare.",
         "The run failed.",
     ]
     doubts = page.locator(".verdict").first.inner_text()
