@@ -1,0 +1,119 @@
+mode: train
+loss:
+  name: sft
+  _target_: halotune.trainers.losses.imitation.SFT
+  sft_weight: 0.0
+model:
+  name: hf
+  name_or_path: model
+  revision: null
+  tokenizer_name_or_path: null
+  trust_remote_code: false
+  allow_pickle: false
+  reference: null
+  load_from: null
+  use_peft: false
+  peft:
+    type: lora
+    lora_r: 16
+    lora_alpha: 32.0
+    target_modules: all-linear
+  quantization: null
+  added_tokens: []
+  lr_multiplier: 1.0
+  batch_size: 4
+  tokens_per_microbatch: auto
+  max_length: 2048
+  max_prompt_length: 1024
+  max_grad_norm: 1.0
+  activation_checkpointing: auto
+  attention: auto
+datasets:
+- chat_log.jsonl
+test_datasets: null
+test_fraction: 0.25
+test_seed: null
+columns: {}
+labels:
+  desirable: []
+  undesirable: []
+  threshold: null
+frac_unique_desirable: 1.0
+frac_unique_undesirable: 1.0
+template: auto
+template_args: {}
+max_truncated: 0.1
+cache_dir: folders
+exp_name: finished-0.2.0
+overwrite: false
+seed: 1
+shuffle: true
+n_epochs: 1
+n_examples: 13
+lr: 0.01
+optimizer: AdamW
+optimizer_args: {}
+weight_decay: 0.0
+schedule: cosine
+plateau_patience: 2
+plateau_factor: 0.5
+warmup: 0.1
+precision: fp32
+humanline: false
+log_epsilon_P: -1.0
+log_epsilon_R: 1.5
+distributed: single
+n_processes: auto
+cpu_offload: false
+shard_within_node: false
+eval_every: 10
+n_eval_examples: 512
+eval_metric: eval/loss
+early_stopping_patience: null
+save_every: 8
+keep_checkpoints: 2
+keep_epochs: false
+save_dtype: auto
+wandb:
+  enabled: false
+  project: halotune
+  entity: null
+split: train
+n_samples: 1
+max_new_tokens: 512
+temperature: null
+top_p: 0.95
+alpaca_eval: false
+server:
+  url: null
+  model: null
+  key_variable: OPENAI_API_KEY
+  concurrency: 16
+  timeout: 300.0
+  retries: 6
+  options: {}
+labeler:
+  reward_model: null
+  good_class: null
+  reads: conversation
+  function: null
+judge:
+  url: null
+  model: null
+  key_variable: OPENAI_API_KEY
+  concurrency: 16
+  timeout: 300.0
+  retries: 6
+  options: {}
+  criteria: A good reply is correct, helpful, honest and harmless. Length is no merit
+    in itself.
+feedback: auto
+text_metrics: false
+opponent: null
+report_replies: 0
+runs: []
+prefetch: false
+checkpoint: null
+hub:
+  repo_id: null
+  private: true
