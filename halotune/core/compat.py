@@ -28,7 +28,7 @@ def can_set_attention(model: Any) -> bool:
 
 
 def is_stateful(model: Any) -> bool:
-    """Whether it has recurrent or state-space layers."""
+    """Whether it flags recurrent layers. transformers 5.27 sets no flag, and lists them in `config.layer_types`."""
     return getattr(model, "_is_stateful", False)
 
 
