@@ -5,6 +5,7 @@ others last for one call: in attention/rotary.py, adapters/loreft.py and generat
 """
 
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -31,8 +32,9 @@ class Patches(ExitStack):
         for block in blocks:
             self._wrap(block, self.checkpointing.run)
 
-    def __del__(self) -> None:
-        self.close()
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting():  # At exit, the globals of this module and of contextlib may already be None.
+            self.close()
 
     def _fuse(self, blocks: list[nn.Module], fused: FusedOps) -> None:
         with torch.random.fork_rng(devices=[]), torch.enable_grad():  # Each fused form is checked on random inputs.
