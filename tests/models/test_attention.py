@@ -33,6 +33,7 @@ def as_rows(pairs):
 
 def scorer_of(model, path=None):
     scorer = Scorer(model.eval(), model, torch.float32)
+    scorer.device = model.device
     if path:
         scorer.set_path(path)
     return scorer
