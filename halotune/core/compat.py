@@ -56,7 +56,7 @@ def copy_with(module: "torch.nn.Module", members: Mapping[str, Any]) -> Any:
 
 
 def scale_in_place(tensors: "list[torch.Tensor]", factor: Any) -> None:
-    """With one kernel for all of them."""
+    """Launches one kernel for all of the tensors."""
     torch._foreach_mul_(tensors, factor)
 
 

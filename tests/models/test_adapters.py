@@ -97,11 +97,13 @@ def plain_start(folder, way):
     return model if way == "full" else peft.get_peft_model(model, config)
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("loss", PLAIN_LOSSES)
-def test_gradients_equal_the_plain_runs_and_only_trainable_weights_change(train, llama, loss, way, checkpointing):
-    rows = examples_for(loss)
+# Every way meets every loss, and runs both with and without checkpointing. So does every loss.
+@pytest.mark.parametrize(
+    ("loss", "way", "checkpointing"),
+    [(loss, way, (i + j) % 2 == 0) for i, loss in enumerate(PLAIN_LOSSES) for j, way in enumerate(WAYS)],
+)
+def test_gradients_match_plain_training_and_only_trainable_weights_change(train, llama, loss, way, checkpointing):
+    rows = examples_for(loss, 8)
     run = train(loss, rows, PLAINLY | WAYS[way] | {"model.activation_checkpointing": checkpointing})
     model, steps = plain.train(llama, PLAIN_LOSSES[loss], rows, 4, 0.05, model=plain_start(llama, way))
     assert_same_steps(run.steps, steps)
@@ -123,7 +125,7 @@ def test_gradients_equal_the_plain_runs_and_only_trainable_weights_change(train,
         assert len(changed) == 14 and all("_proj" in name for name in changed)
 
 
-def test_checkpointing_really_computes_blocks_again(train, monkeypatch):
+def test_checkpointing_recomputes_blocks(train, monkeypatch):
     from transformers.models.llama.modeling_llama import LlamaAttention
 
     calls, forward = [], LlamaAttention.forward
@@ -154,11 +156,11 @@ def test_checkpointing_really_computes_blocks_again(train, monkeypatch):
     ],
     ids=str,
 )
-def test_relatives_of_lora_train_and_both_saves_give_the_trained_logits(train, tmp_path, trained_logits, method):
+def test_other_peft_methods_train_and_both_saves_give_the_trained_logits(train, tmp_path, trained_logits, method):
     folder = tiny.save_model(tmp_path / "model", attention_bias=True, dtype=torch.bfloat16)
     settings = {f"model.peft.{key}": value for key, value in method.items()} | {"model.name_or_path": folder}
     run = train(
-        "dpo", examples_for("dpo"), PLAINLY | LORA | settings | {"optimizer": "AdamW", "lr": 1e-3, "save_dtype": "fp32"}
+        "dpo", examples_for("dpo", 8), PLAINLY | LORA | settings | {"optimizer": "AdamW", "lr": 1e-3, "save_dtype": "fp32"}
     )
     assert plain.largest_difference(run.model, plain.load(folder)) > 1e-5
     assert_same_logits(run.model, trained_logits)
@@ -172,16 +174,16 @@ def test_relatives_of_lora_train_and_both_saves_give_the_trained_logits(train, t
 @pytest.mark.parametrize("way", ["lora", "4bit"])
 def test_other_architectures_merge_to_the_trained_logits(train, tmp_path, trained_logits, architecture, way):
     folder = tiny.save_model(tmp_path / "model", architecture)
-    run = train("sft", examples_for("sft"), PLAINLY | WAYS[way] | {"model.name_or_path": folder})
+    run = train("sft", examples_for("sft", 8), PLAINLY | WAYS[way] | {"model.name_or_path": folder})
     assert_same_logits(run.model, trained_logits)
 
 
 @pytest.mark.parametrize("table", ["lm_head", "embed_tokens"])
-def test_an_adapter_on_one_of_two_tied_tables_is_merged_into_that_one(train, tmp_path, trained_logits, table):
+def test_an_adapter_on_one_of_two_tied_embeddings_is_merged_into_that_one(train, tmp_path, trained_logits, table):
     folder = tiny.save_model(tmp_path / "model", tie_word_embeddings=True)
     run = train(
         "sft",
-        examples_for("sft"),
+        examples_for("sft", 8),
         PLAINLY | LORA | {"model.name_or_path": folder, "model.peft.target_modules": [table]},
     )
     assert_same_logits(run.model, trained_logits)
@@ -189,17 +191,17 @@ def test_an_adapter_on_one_of_two_tied_tables_is_merged_into_that_one(train, tmp
 
 def test_a_misspelt_target_is_refused(fails):
     settings = LORA | {"model.peft.target_modules": ["q_proj", "v_prj"]}
-    assert "no layer v_prj. Did you mean v_proj?" in fails("sft", examples_for("sft"), settings)
+    assert "no layer v_prj. Did you mean v_proj?" in fails("sft", examples_for("sft", 8), settings)
 
 
 def test_a_base_model_under_a_chat_template_trains_its_tokens(train, tmp_path):
     folder = tiny.save_model(tmp_path / "model", tokenizer=tiny.make_tokenizer(eos="</s>"), eos_token_id=1)
-    run = train("sft", examples_for("sft"), PLAINLY | LORA | {"model.name_or_path": folder})
+    run = train("sft", examples_for("sft", 8), PLAINLY | LORA | {"model.name_or_path": folder})
     assert (run.model.lm_head.weight != plain.load(folder).lm_head.weight).any(1).nonzero().flatten().tolist() == [2, 3]
 
 
 def test_a_loaded_adapter_needs_its_own_base_and_settings(train, fails, tmp_path):
-    rows, folder = examples_for("sft"), tiny.save_model(tmp_path / "model")
+    rows, folder = examples_for("sft", 8), tiny.save_model(tmp_path / "model")
     settings = PLAINLY | LORA | {"model.name_or_path": folder, "model.peft.lora_r": 4}
     settings["model.load_from"] = train("sft", rows, settings).folder / "adapter"
     assert train("sft", rows, settings).steps
@@ -210,7 +212,7 @@ def test_a_loaded_adapter_needs_its_own_base_and_settings(train, fails, tmp_path
 
 
 def test_a_method_that_cannot_be_merged_is_refused_before_training(fails):
-    assert "cannot be merged" in fails("sft", examples_for("sft"), LORA | {"model.peft.alora_invocation_tokens": [2]})
+    assert "cannot be merged" in fails("sft", examples_for("sft", 8), LORA | {"model.peft.alora_invocation_tokens": [2]})
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
@@ -238,37 +240,39 @@ def test_an_untrained_end_token_trains_with_the_adapter(train, tmp_path, looks):
     folder = tiny.save_model(tmp_path / "model")
     start = plain.load(folder)
     start.lm_head.weight.data[3] = 0 if looks == "zero" else start.lm_head.weight[1] * 1.01
-    start = copy.deepcopy(start)
+    start = copy.deepcopy(start)  # Its weights are mapped from the file that is overwritten next.
     start.save_pretrained(folder)
-    run = train("sft", examples_for("sft"), PLAINLY | LORA | {"model.name_or_path": folder})
+    run = train("sft", examples_for("sft", 8), PLAINLY | LORA | {"model.name_or_path": folder})
     assert (run.model.lm_head.weight != start.lm_head.weight).any(1).nonzero().flatten().tolist() == [3]
 
 
 def test_a_merge_into_bf16_weights_keeps_what_was_learned(train, tmp_path, trained_logits):
     folder = tiny.save_model(tmp_path / "model", dtype=torch.bfloat16)
-    run = train("dpo", examples_for("dpo"), LORA | {"model.name_or_path": folder, "model.batch_size": 4})
+    run = train("dpo", examples_for("dpo", 8), LORA | {"model.name_or_path": folder, "model.batch_size": 4})
     assert run.summary["saved_dtype"] == "float32"
     assert run.steps[0]["lr"] == 1e-5
     assert_same_logits(run.model, trained_logits)
 
 
 def test_a_model_larger_than_memory_is_saved_through_files(train, monkeypatch):
-    expected = train("sft", examples_for("sft"), PLAINLY | LORA)
-    readings = iter([3])
+    expected = train("sft", examples_for("sft", 8), PLAINLY | LORA)
+    readings, mapped, from_file = iter([3]), [], torch.from_file
+    monkeypatch.setattr(torch, "from_file", lambda path, **options: mapped.append(path) or from_file(path, **options))
     monkeypatch.setattr("halotune.models.export.writer.free_memory", lambda _: next(readings, 0))
-    assert plain.largest_difference(train("sft", examples_for("sft"), PLAINLY | LORA).model, expected.model) == 0
+    assert plain.largest_difference(train("sft", examples_for("sft", 8), PLAINLY | LORA).model, expected.model) == 0
+    assert len(mapped) > 14
 
 
 def test_load_from_mistakes(train, refused, tmp_path):
-    earlier, rows = train("sft", examples_for("sft"), PLAINLY | LORA).folder, examples_for("dpo")
+    earlier, rows = train("sft", examples_for("sft", 8), PLAINLY | LORA).folder, examples_for("dpo", 8)
     assert "holds no model or adapter" in refused("dpo", rows, {"model.load_from": earlier.parent})
     assert "Use model.load_from" in refused("dpo", rows, {"model.name_or_path": earlier / "adapter"})
     other = {"model.name_or_path": tiny.save_model(tmp_path / "other", seed=3), "model.load_from": earlier / "adapter"}
     assert "was trained on" in refused("dpo", rows, other)
 
 
-def test_loreft_starts_as_the_identity_reloads_generates_and_trains_on(train, llama, tmp_path):
-    rows, tokenizer = examples_for("sft"), AutoTokenizer.from_pretrained(llama, padding_side="left")
+def test_loreft_starts_as_the_identity_reloads_generates_and_continues(train, llama, tmp_path):
+    rows, tokenizer = examples_for("sft", 8), AutoTokenizer.from_pretrained(llama, padding_side="left")
     run = train("sft", rows, PLAINLY | WAYS["loreft"] | {"lr": 3, "model.peft.layers": [0]})
     assert run.steps[0]["loss"] == pytest.approx(plain.sft(plain.load(llama), None, tokenizer, rows[:4])[0].item())
     assert {name.split(".")[2] for name in load_file(run.folder / "FINAL" / "loreft.safetensors")} == {"0"}

@@ -181,7 +181,7 @@ def test_an_unusual_model_moves_to_the_padded_path_and_an_explicit_choice_fails(
         choose_path(scorer, scorer, "sdpa")
 
 
-def test_a_model_that_sees_the_future_is_refused():
+def test_a_bidirectional_model_is_refused():
     scorer = scorer_of(tiny.make_model("bert", is_decoder=False, initializer_range=0.5, pad_token_id=0))
     with pytest.raises(UsageError, match="cannot be trained as a causal language model"):
         choose_path(scorer, scorer, "auto")

@@ -42,7 +42,7 @@ def copied(qlora, tmp_path):
 
 @pytest.fixture
 def older(qlora, tmp_path):
-    """As 0.2.0 wrote it: only the run's config.yaml tells of the quantization."""
+    """As 0.2.0 wrote it: only the run's config.yaml records the quantization."""
     adapter = shutil.copytree(qlora.folder, tmp_path / "older") / "adapter"
     (adapter / "base_quantization.txt").unlink()
     return adapter
@@ -55,14 +55,14 @@ def test_a_qlora_adapter_is_loaded_on_the_weights_that_it_was_trained_on(qlora, 
     assert plain.largest_difference(model.merge_and_unload(), qlora.model) < 1e-6
 
 
-def test_training_goes_on_from_a_qlora_adapter_on_those_weights(train, qlora, copied):
+def test_training_continues_from_a_qlora_adapter_on_quantized_weights(train, qlora, copied):
     run = train("sft", PAIRS, PLAINLY | {"model.load_from": copied})
     expected = plain.sft(qlora.model, None, tiny.make_tokenizer(), PAIRS)[0].item()
     assert run.steps[0]["loss"] == pytest.approx(expected, rel=1e-5)
     assert (run.folder / "adapter/base_quantization.txt").read_text() == "4bit\n"
 
 
-def test_a_run_that_began_from_it_unquantized_resumes_so(train, fails, copied, monkeypatch, capsys):
+def test_a_run_that_began_unquantized_from_a_qlora_adapter_resumes_unquantized(train, fails, copied, monkeypatch, capsys):
     settings = PLAINLY | {"model.load_from": copied, "exp_name": None, "model.batch_size": 2}
     with monkeypatch.context() as patch:
         patch.setattr("halotune.commands.job.quantization_of", lambda _: None)
@@ -72,7 +72,7 @@ def test_a_run_that_began_from_it_unquantized_resumes_so(train, fails, copied, m
     assert "Resuming after step 1" in capsys.readouterr().out
 
 
-def test_a_qlora_adapter_is_evaluated_and_compared_with_on_those_weights(run_mode, qlora, copied, tmp_path):
+def test_a_qlora_adapter_is_quantized_as_policy_reference_and_opponent(run_mode, qlora, copied, tmp_path):
     data = {"test_datasets": [tiny.write_jsonl(tmp_path / "test.jsonl", PAIRS)], "max_new_tokens": 12}
     final = qlora.folder / "FINAL"
     for models in (
@@ -82,15 +82,15 @@ def test_a_qlora_adapter_is_evaluated_and_compared_with_on_those_weights(run_mod
         run = run_mode(
             "eval", None, data | models | {"labeler.function": "tests.support.rewards.vowels", "loss": "dpo"}
         )
-        figures = run.summary["eval_after"]
-        assert [figures["eval/rewards/chosen"], figures["eval/rewards/rejected"]] == pytest.approx([0, 0], abs=1e-4)
+        metrics = run.summary["eval_after"]
+        assert [metrics["eval/rewards/chosen"], metrics["eval/rewards/rejected"]] == pytest.approx([0, 0], abs=1e-4)
         ours, theirs = (
             [line["completion"] for line in run.lines(f"replies/{name}.jsonl")] for name in ("model", "opponent")
         )
         assert ours == theirs
 
 
-def test_a_qlora_reward_model_scores_on_those_weights(train, run_mode):
+def test_a_qlora_reward_model_scores_on_quantized_weights(train, run_mode):
     trained = train("bradley-terry", PAIRS, PLAINLY | LORA | {"model.quantization": "8bit"})
     rows = [{"prompt": pair["prompt"], "completion": pair["chosen"]} for pair in PAIRS]
     run = run_mode("label", rows, {"labeler.reward_model": trained.folder / "adapter", "feedback": "scored"})
@@ -102,7 +102,7 @@ def test_a_qlora_reward_model_scores_on_those_weights(train, run_mode):
 
 
 @pytest.mark.parametrize(("way", "folder"), [({}, ""), (LORA, "adapter")])
-def test_ppo_goes_on_with_its_critic(train, way, folder):
+def test_ppo_continues_with_its_critic(train, way, folder):
     first = train("ppo", PAIRS, PLAINLY | way | {"loss.critic_coef": 1})
     # With no loss of its own, the critic stays as it was loaded.
     second = train("ppo", PAIRS, PLAINLY | {"model.load_from": first.folder / folder, "loss.critic_coef": 0})
@@ -111,7 +111,7 @@ def test_ppo_goes_on_with_its_critic(train, way, folder):
     torch.testing.assert_close(after, before, atol=0, rtol=0)
 
 
-def test_a_runs_folder_stands_for_its_model_in_training(train, refused, qlora, tmp_path, capsys):
+def test_a_run_folder_can_be_given_as_the_model(train, refused, qlora, tmp_path, capsys):
     settings = PLAINLY | {"exp_name": None, "model.name_or_path": "''"}
     train("dpo", PAIRS, settings | {"model.load_from": qlora.folder})
     (config,) = tmp_path.glob("runs/*/config.yaml")
@@ -139,7 +139,7 @@ def test_a_run_on_relative_paths_is_evaluated_from_another_folder(train, run_mod
 
 def test_paths_are_made_absolute_and_names_are_not(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("hh", "sample", "data", "copy", "auto", "rival"):
+    for name in ("hh", "sample", "data", "copy", "auto", "other"):
         (tmp_path / name).mkdir()
     for name in ("mine.py", "blob"):
         (tmp_path / name).touch()
@@ -154,10 +154,10 @@ def test_paths_are_made_absolute_and_names_are_not(tmp_path, monkeypatch):
     assert (kept.model.name_or_path, kept.labeler.reward_model) == ("owner/model", "owner/judge")
 
     labeler = LabelerSettings(function="mine.py:score")
-    moved = saved(datasets=("hh@copy", "mine.py:rows"), test_datasets=("link.csv",), opponent="rival", labeler=labeler)
+    moved = saved(datasets=("hh@copy", "mine.py:rows"), test_datasets=("link.csv",), opponent="other", labeler=labeler)
     assert [*moved.datasets, *moved.test_datasets, moved.opponent, moved.labeler.function] == [
         f"hh@{tmp_path}/copy",
-        *(f"{tmp_path}/{name}" for name in ("mine.py:rows", "link.csv", "rival", "mine.py:score")),
+        *(f"{tmp_path}/{name}" for name in ("mine.py:rows", "link.csv", "other", "mine.py:score")),
     ]
 
 

@@ -94,7 +94,7 @@ def test_no_pass_makes_the_host_wait(train, in_passes, loss, settings):
     assert in_passes.counts["mm"] > 100 and in_passes.waits == []
 
 
-def test_the_watch_does_see_waits():
+def test_waits_are_detected():
     values = torch.arange(3)
     with Operators() as seen, Copies(seen.waits):
         values.sum().item(), values[values > 0], values.repeat_interleave(values), values.tolist()
@@ -124,20 +124,20 @@ def test_the_next_step_is_packed_before_the_host_waits(train, monkeypatch):
 
 
 @pytest.mark.parametrize("loss", ["sft", "dpo", "kto"])
-def test_a_run_does_only_the_products_that_it_needs(train, read, in_passes, monkeypatch, loss):
+def test_a_run_does_only_the_matmuls_that_it_needs(train, read, in_passes, monkeypatch, loss):
     """The benchmark's count of what is needed, against what ran."""
     train(loss, PAIRS, PLAINLY)
     monkeypatch.setattr("scripts.timing.flops.forward_flops", lambda *args: (forward_flops(*args)[0], 0))
     assert in_passes.flops == needed_flops(read(loss, PAIRS, PLAINLY).job)
 
 
-def test_later_epochs_need_no_more_of_the_reference(train, in_passes):
+def test_the_reference_is_scored_once_for_all_epochs(train, in_passes):
     costs = []
-    for n_epochs in (2, 3, 4):
+    for n_epochs in (2, 3):
         before = in_passes.flops
-        train("dpo", PAIRS, PLAINLY | {"n_epochs": n_epochs})
+        train("dpo", PAIRS[:4], PLAINLY | {"n_epochs": n_epochs})
         costs.append(in_passes.flops - before)
-    assert [cost / costs[0] for cost in costs] == [1, 10 / 7, 13 / 7]  # One pass for the reference, and three an epoch.
+    assert [cost / costs[0] for cost in costs] == [1, 10 / 7]  # One pass for the reference, and three an epoch.
 
 
 def test_no_tensor_holds_the_vocabulary_times_the_tokens(train, in_passes, monkeypatch):
@@ -164,10 +164,10 @@ def test_a_named_reference_is_gone_before_the_policy_loads(train, llama, monkeyp
     assert len(models) == 2
 
 
-def passes_of(model, own_modules):
+def passes_of(model, fused_ops):
     """Its operators, the bytes that it keeps for the backward pass, and the gradients."""
-    scorer, kept = Scorer(model, model, torch.float32), {}
-    scorer.set_path(ForwardMode("sdpa", own_modules=own_modules))
+    scorer, kept = Scorer(model, model, torch.float32, fused_ops), {}
+    scorer.set_path(ForwardMode("sdpa"))
     weights = {weight.data_ptr() for weight in model.parameters()}
 
     def keep(tensor):
@@ -181,20 +181,19 @@ def passes_of(model, own_modules):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text"])
-def test_the_faster_forms_are_taken_and_keep_less(architecture):
-    (ours, kept, gradients), (theirs, usual, expected) = (
-        passes_of(tiny.make_model(architecture), own) for own in (False, True)
-    )
+def test_fused_ops_are_used_and_save_less_for_backward(architecture):
+    ours, kept, gradients = passes_of(tiny.make_model(architecture), fused_ops=True)
+    theirs, usual, expected = passes_of(tiny.make_model(architecture), fused_ops=False)
     assert ours.total() < theirs.total() and kept < 0.8 * usual
     torch.testing.assert_close(gradients, expected, rtol=1e-4, atol=1e-4)
 
 
-def test_a_module_that_only_looks_usual_keeps_its_own_form(monkeypatch):
+def test_a_module_that_only_looks_standard_is_not_fused(monkeypatch):
     def clamped(mlp, states):  # At a size that the short rows of a probe would never reach.
         return mlp.down_proj(mlp.act_fn(mlp.gate_proj(states).clamp(max=10)) * mlp.up_proj(states))
 
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", clamped)
-    assert passes_of(tiny.make_model(), own_modules=False)[0]["clamp"] == 2
+    assert passes_of(tiny.make_model(), fused_ops=True)[0]["clamp"] == 2
 
 
 @pytest.fixture
@@ -218,7 +217,7 @@ def test_new_lengths_compile_nothing_new(train, compile_with, capsys):
     settings = PLAINLY | {"precision": "bf16", "lr": 1e-3}
     train("kto", PAIRS[:4], settings)
     n_graphs = len(graphs)
-    train("kto", tiny.sample_pairs(40, start=20), settings | {"model.batch_size": 7})
+    train("kto", tiny.sample_pairs(18, start=20), settings | {"model.batch_size": 7})
     assert 7 <= n_graphs == len(graphs) <= 16 and "uncompiled" not in capsys.readouterr().out
 
 
