@@ -26,11 +26,11 @@ from halotune.settings import DataSettings
 @dataclass(frozen=True)
 class Dataset:
     corpus: Corpus
-    plan: BatchSampler
+    sampler: BatchSampler
     evaluation: Step | None
     report: dict[str, dict[str, Any]]
     unused_columns: list[str]
-    sides: TrainTestSplit
+    split: TrainTestSplit
 
 
 def load_corpus(settings: DataSettings, splits: list[Split], encoder: Encoder, limits: Limits) -> Corpus:
@@ -81,7 +81,7 @@ def prepare_dataset(
             n_examples=n_examples,
             seed=settings.seed if name == "train" else settings.split_seed,
             shuffle=settings.shuffle,
-            with_partners=settings.loss.needs_kl,
+            with_kl_rows=settings.loss.needs_kl,
             whole_prompts=settings.loss.compares_replies,
         )
 

@@ -36,7 +36,7 @@ class Prompt:
             raise UsageError(problem.at(place)) from None
 
     @property
-    def as_written(self) -> str | list[dict[str, Any]]:
+    def string_or_messages(self) -> str | list[dict[str, Any]]:
         """A single question as a string, and anything else as messages."""
         first, *others = self.example.prompt
         is_question = not others and first.keys() == {"role", "content"} and first["role"] == "user"
@@ -44,7 +44,7 @@ class Prompt:
 
     @property
     def columns(self) -> dict[str, Any]:
-        written = self.as_written
+        written = self.string_or_messages
         if isinstance(written, str) and resembles_messages(written):  # It would be read back as those messages.
             written = list(self.example.prompt)
         return {"prompt": written} | ({"tools": self.example.tools} if self.example.tools else {})
@@ -52,11 +52,11 @@ class Prompt:
     @property
     def text(self) -> str:
         """The prompt as one string, for code that cannot take messages."""
-        written = self.as_written
+        written = self.string_or_messages
         return written if isinstance(written, str) else "\n\n".join(f"{m['role']}: {m['content']}" for m in written)
 
 
-def examples_in(
+def iter_examples(
     splits: list[Split], settings: SourceSettings, dropped: Counter[str], history: History | None = None
 ) -> Iterator[tuple[str, Example]]:
     """With split=train, every example outside the datasets' test splits. With split=test, those held out."""
@@ -75,7 +75,7 @@ def read_prompts(
     splits: list[Split], settings: SourceSettings, limit: int | None, dropped: Counter[str], history: History | None
 ) -> list[Prompt]:
     """The distinct prompts in file order. At most `limit`: a seeded sample, or the first if shuffle=false."""
-    prompts = _distinct(examples_in(splits, settings, dropped, history))
+    prompts = _distinct(iter_examples(splits, settings, dropped, history))
     if not prompts:
         reasons = ", ".join(f"{count} for {reason}" for reason, count in dropped.items())
         raise UsageError(f"datasets: every row was dropped: {reasons}.") if dropped else no_test_rows_error(history)

@@ -33,7 +33,7 @@ def count_split(table: NDArray, examples: Indices, shared_prompts: NDArray, drop
     }
 
 
-def pairs_in(table: NDArray, rows: Indices) -> Indices:
+def pair_positions(table: NDArray, rows: Indices) -> Indices:
     """The positions in `rows` of each chosen row that is followed by its pair's rejected row."""
     from_pair, desirable = table["kind"][rows] == Kind.PAIR, table["desirable"][rows]
     return np.flatnonzero((from_pair & desirable)[:-1] & (from_pair & ~desirable)[1:] & (np.diff(rows) == 1))
@@ -42,7 +42,7 @@ def pairs_in(table: NDArray, rows: Indices) -> Indices:
 def _repeats(table: NDArray, rows: Indices) -> tuple[int, int]:
     """How many rows or pairs repeat an earlier one, and how many occur with contradictory labels."""
     prompts, replies, scores = (table[name][rows] for name in ("prompt_key", "reply_key", "score"))
-    chosen = pairs_in(table, rows)
+    chosen = pair_positions(table, rows)
     # A pair counts as one item: its key ignores the order of the replies, and its label is which of them won.
     scores[chosen] = replies[chosen] > replies[chosen + 1]
     replies[chosen] += replies[chosen + 1]

@@ -11,10 +11,10 @@ from halotune.core.console import log, printable
 from halotune.core.errors import UsageError, did_you_mean, first_line
 from halotune.dataloaders.example import BadRow, Dropped, Example, Kind, Record, Records, filtered, without_replies
 from halotune.dataloaders.formats.column_names import is_negative_name
-from halotune.dataloaders.formats.columns import NO_COLUMN, normal
+from halotune.dataloaders.formats.columns import NO_COLUMN, normalize_name
 from halotune.dataloaders.formats.labels import Labels, UnknownLabel
-from halotune.dataloaders.formats.nested import with_inner_column
-from halotune.dataloaders.formats.parser import Shapes
+from halotune.dataloaders.formats.nested import with_nested_column
+from halotune.dataloaders.formats.parser import RowParser
 from halotune.dataloaders.formats.unused_columns import UnusedColumns
 from halotune.dataloaders.readers.cells import is_empty
 from halotune.dataloaders.readers.locations import TEST_NAMES, Location, Table, locate
@@ -54,13 +54,13 @@ class Split:
     @cached_property
     def fields(self) -> dict[str, str]:
         """Each field that the first rows fill, and which column fills it."""
-        fields_in = Shapes(self._columns).fields_in
+        fields_in = RowParser(self._columns).fields_in
         layouts = dict.fromkeys(map(tuple, self.table.first_rows))
         return {} if self._rewrite else {name: column for row in layouts for name, column in fields_in(row).items()}
 
     def log_guesses(self) -> None:
         """Logs each guess that was made about the columns."""
-        is_aliased = Shapes(self.columns).columns.is_aliased
+        is_aliased = RowParser(self.columns).columns.is_aliased
         if taken := [f"{column!r} as the {name}" for name, column in self.fields.items() if is_aliased(name, column)]:
             log(printable(f"{self.table.name}: reading {', '.join(taken)}."))
         if self._labels != self.labels:
@@ -69,15 +69,17 @@ class Split:
 
     def __iter__(self) -> Iterator[tuple[str, Example | Dropped]]:
         # Rewritten rows have standard columns, and must not get a mapping that is meant for another dataset.
-        rewrite, shapes = self._rewrite, Shapes()
+        rewrite, parser = self._rewrite, RowParser()
         if not rewrite:
-            shapes = Shapes(self._columns, self._labels, self.bare_prompts, self.keeps_unrated, self.table.first_rows)
+            parser = RowParser(
+                self._columns, self._labels, self.bare_prompts, self.keeps_unrated, self.table.first_rows
+            )
         checks_ratings = not (rewrite or self.bare_prompts or self.keeps_unrated or self._ignores_labels)
         scanner = self.scan_first_rows(self._columns)
 
         @lru_cache(maxsize=64)
         def unused_in(columns: tuple[str, ...]) -> list[str]:
-            unused = [] if rewrite else _unused_columns(columns, shapes)
+            unused = [] if rewrite else _unused_columns(columns, parser)
             self.unused_columns.update(dict.fromkeys(unused))
             return unused
 
@@ -89,9 +91,9 @@ class Split:
                 yield place, record
                 continue
             try:
-                items, unused = shapes.read(record), unused_in(tuple(record))
+                items, unused = parser.read(record), unused_in(tuple(record))
                 is_searched = checks_ratings and getattr(items[0], "kind", None) is Kind.DEMONSTRATION
-                if is_searched and (column := scanner.add(record, unused, shapes.fields_in(tuple(record)))):
+                if is_searched and (column := scanner.add(record, unused, parser.fields_in(tuple(record)))):
                     raise scanner.error_for(column)
             except UnknownLabel as problem:
                 raise UsageError(f"{problem.at(place)} {self._values_in(problem.column)} {problem.ADVICE}") from None
@@ -104,7 +106,7 @@ class Split:
 
     def _record_groups(self, groups: dict[int, str]) -> Records:
         """A row with no value is in no group. 7, 7.0 and "7" are one group, since the type depends on the format."""
-        fields_in = Shapes(self.columns).fields_in
+        fields_in = RowParser(self.columns).fields_in
         for number, record in self.table.records():
             column = fields_in(tuple(record)).get("group")
             if column and isinstance(record[column], BadRow):
@@ -119,7 +121,7 @@ class Split:
 
     @property
     def _ignores_labels(self) -> bool:
-        return normal(self.columns.get("label", "")) == NO_COLUMN
+        return normalize_name(self.columns.get("label", "")) == NO_COLUMN
 
     @cached_property
     def _columns(self) -> dict[str, str]:
@@ -139,11 +141,11 @@ class Split:
 
     def scan_first_rows(self, columns: dict[str, str] | None = None) -> UnusedColumns:
         """Scans the unused columns of those first rows that otherwise have no feedback."""
-        shapes, scanner = Shapes(columns or self.columns), UnusedColumns()
+        parser, scanner = RowParser(columns or self.columns), UnusedColumns()
         for record in () if self._rewrite else self.table.first_rows:
-            fields = shapes.fields_in(tuple(record))
+            fields = parser.fields_in(tuple(record))
             if fields.keys().isdisjoint(("label", "score", "scores", "chosen")):
-                scanner.add(record, _unused_columns(tuple(record), shapes), fields)
+                scanner.add(record, _unused_columns(tuple(record), parser), fields)
         return scanner
 
     def _filtered(self, example: Example) -> Example | Dropped:
@@ -168,13 +170,13 @@ class Split:
         return f"The column holds {listed}{', and more' if len(counts) > 12 else ''}."
 
 
-def _unused_columns(columns: tuple[str, ...], shapes: Shapes) -> list[str]:
-    used = shapes.fields_in(columns).values()
-    return [column for column in columns if column not in used and normal(column) != "split"]
+def _unused_columns(columns: tuple[str, ...], parser: RowParser) -> list[str]:
+    used = parser.fields_in(columns).values()
+    return [column for column in columns if column not in used and normalize_name(column) != "split"]
 
 
 def open_splits(settings: SourceSettings, bare_prompts: bool = False, keeps_unrated: bool = False) -> list[Split]:
-    is_header = Shapes(settings.columns, bare_prompts=bare_prompts).is_header
+    is_header = RowParser(settings.columns, bare_prompts=bare_prompts).is_header
     found: list[tuple[Table, SplitName]] = []
     for item in settings.datasets:
         location = _with_marked_test_rows(locate(item, is_header))
@@ -190,11 +192,11 @@ def open_splits(settings: SourceSettings, bare_prompts: bool = False, keeps_unra
     is_only_dataset = len({*settings.datasets, *(settings.test_datasets or ())}) == 1
     inner = [column for column in settings.columns.values() if "." in str(column)]
     options = (settings.columns, settings.labels, bare_prompts, keeps_unrated, is_only_dataset)
-    splits = [Split(reduce(_with_inner_column, inner, table), side, *options) for table, side in found]
-    columns = {normal(column): column for split in splits for column in split.first_columns}
+    splits = [Split(reduce(_with_nested_column, inner, table), side, *options) for table, side in found]
+    columns = {normalize_name(column): column for split in splits for column in split.first_columns}
     for name, column in settings.columns.items():
-        everywhere = (normal(key) for split in splits for _, record in split.table.records() for key in record)
-        if normal(column) not in (*columns, NO_COLUMN) and normal(column) not in everywhere:
+        everywhere = (normalize_name(key) for split in splits for _, record in split.table.records() for key in record)
+        if normalize_name(column) not in (*columns, NO_COLUMN) and normalize_name(column) not in everywhere:
             raise UsageError(
                 f"columns.{name}={column}, but no dataset has that column.{did_you_mean(column, columns.values())} "
                 f"They have: {', '.join(columns.values())}."
@@ -202,8 +204,8 @@ def open_splits(settings: SourceSettings, bare_prompts: bool = False, keeps_unra
     return splits
 
 
-def _with_inner_column(table: Table, column: str) -> Table:
-    return replace(table, records=lambda: ((n, with_inner_column(record, column)) for n, record in table.records()))
+def _with_nested_column(table: Table, column: str) -> Table:
+    return replace(table, records=lambda: ((n, with_nested_column(record, column)) for n, record in table.records()))
 
 
 def _with_marked_test_rows(location: Location) -> Location:
@@ -212,10 +214,10 @@ def _with_marked_test_rows(location: Location) -> Location:
         return location
     (table,) = location.train
     columns = dict.fromkeys(column for record in table.first_rows for column in record)
-    column = next((column for column in columns if normal(column) == "split"), None)
+    column = next((column for column in columns if normalize_name(column) == "split"), None)
 
     def is_test(record: Record) -> bool:
-        return normal(record.get(str(column))) in TEST_NAMES
+        return normalize_name(record.get(str(column))) in TEST_NAMES
 
     def part(wanted: bool) -> Table:
         def records() -> Records:

@@ -20,7 +20,7 @@ lazy from halotune.commands.train import train
 lazy from halotune.core.versions import known_conflicts
 lazy from halotune.report.page import compare_runs
 lazy from halotune.runtime.accelerate_config import apply_accelerate_config
-lazy from halotune.runtime.devices import reuse_freed_memory
+lazy from halotune.runtime.devices import reuse_freed_memory, without_cudnn_attention
 lazy from halotune.runtime.environment import processes_to_start
 lazy from halotune.runtime.gpus import check_computes, check_gpus_are_available
 lazy from halotune.runtime.group import process_group
@@ -65,7 +65,7 @@ def _run_here(mode: Any, settings: Settings | ExportSettings, *recorded: Sequenc
     for conflict in known_conflicts():
         log(conflict)
 
-    with process_group() as world:
+    with process_group() as world, without_cudnn_attention():
         if _needs_device(settings):
             check_computes(world.device)
         if world.device.type == "cpu":
@@ -74,7 +74,7 @@ def _run_here(mode: Any, settings: Settings | ExportSettings, *recorded: Sequenc
             settings = apply_accelerate_config(settings)
         if _uses_all_ranks(settings):
             return mode(settings, world, *recorded)
-        if world.is_first:
+        if world.is_rank_zero:
             mode(settings, world.alone(), *recorded)
     return None
 

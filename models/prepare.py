@@ -135,7 +135,7 @@ def require_input_gradients(base: Any) -> None:
     base.get_input_embeddings().register_forward_hook(require)
 
 
-def settle(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+def place(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     """Moves and casts a module's weights: trainable ones to fp32, so that no update is rounded away."""
     for weight in module.parameters():
         is_sharded = type(weight) is not nn.Parameter or hasattr(weight, "ds_id")

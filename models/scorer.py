@@ -47,8 +47,8 @@ class Scorer(nn.Module):
         self.device = torch.device("cpu")
         self.loaded_attention = compat.attention_implementation(base)
         self.path = ForwardMode("padded", self.loaded_attention, own_logits=True)
-        self.shortcuts = FusedOps()
-        self.patches = Patches(base, self.shortcuts if fused_ops else None)
+        self.fused = FusedOps()
+        self.patches = Patches(base, self.fused if fused_ops else None)
         self.calls: list[shared_prefix.Call] | None = None
         # Set by back ends: whether the model gets 16-bit copies of its weights, and a fixed number of calls of an
         # output head that has to be called as a module.
@@ -59,8 +59,8 @@ class Scorer(nn.Module):
         wanted = path.own_attention if path.attention == "padded" else shared_prefix.IMPLEMENTATION
         if compat.can_set_attention(self.base):
             self.base.set_attn_implementation(wanted)
-        self.path, self.shortcuts.enabled = path, not path.own_modules
-        self.shortcuts.scored_positions = None
+        self.path, self.fused.enabled = path, not path.own_modules
+        self.fused.scored_positions = None
 
     def release(self) -> None:
         """Gives the model back its own attention and `forward` methods."""
@@ -101,7 +101,7 @@ class Scorer(nn.Module):
             inputs["chain_attention"] = shared_prefix.ChainAttention(KERNELS[self.path.attention], layout, self.calls)
         if hasattr(self.base, "loreft"):
             self.base.loreft.positions = moved(batch.edited)
-        self.shortcuts.scored_positions = moved(np.unique(batch.sources))
+        self.fused.scored_positions = moved(np.unique(batch.sources))
         sources, targets = moved(batch.sources), moved(batch.targets)
 
         with ExitStack() as stack:
@@ -128,7 +128,7 @@ class Scorer(nn.Module):
             raise NotImplementedError("the model does not call its output head once")
         if type(head) is not nn.Linear:
             return chunked_logps(head, captured[0], targets, self.config, self.head_calls), captured[0]
-        return chunked_logps(partial(self.shortcuts.linear, head), captured[0], targets, self.config), captured[0]
+        return chunked_logps(partial(self.fused.linear, head), captured[0], targets, self.config), captured[0]
 
     def _rewards(self, inputs: dict[str, Any], sources: Tensor) -> Tensor:
         """The model's own pooling ignores packing, so the scores of all positions are captured before it."""

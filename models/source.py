@@ -19,7 +19,7 @@ from halotune.core.console import log
 from halotune.core.errors import UsageError, first_line
 from halotune.models.quantization import require_bitsandbytes
 from halotune.settings import Head, ModelSettings, PeftSettings
-from halotune.storage.run_folder import run_that_made
+from halotune.storage.run_folder import find_source_run
 
 PEFT_CONFIG = "adapter_config.json"
 LOREFT_CONFIG = "loreft.json"
@@ -97,7 +97,7 @@ def find_model(settings: ModelSettings, head: Head = "tokens") -> ModelSource:
             revision = revision or saved.get("revision")
         else:
             base, revision = str(folder), None
-    base = located(final_in(base))
+    base = resolve_location(resolve_run_folder(base))
     if adapter_config(Path(base)):
         raise UsageError(f"model.name_or_path={base} is an adapter, not a full model. Use model.load_from={base}.")
 
@@ -110,7 +110,7 @@ def find_model(settings: ModelSettings, head: Head = "tokens") -> ModelSource:
     _check_trainable(base, config)
     with loading(tokenizer_from or base):
         tokenizer = AutoTokenizer.from_pretrained(
-            located(tokenizer_from or base), revision=None if tokenizer_from else revision, **remote_code
+            resolve_location(tokenizer_from or base), revision=None if tokenizer_from else revision, **remote_code
         )
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise UsageError(f"{tokenizer_from or base} has no tokenizer files. Set model.tokenizer_name_or_path.")
@@ -131,7 +131,7 @@ def find_model(settings: ModelSettings, head: Head = "tokens") -> ModelSource:
 
 def find_saved(location: str, like: ModelSettings) -> ModelSource:
     """A saved model or adapter, to score or sample with."""
-    folder = Path(final_in(location)).expanduser()
+    folder = Path(resolve_run_folder(location)).expanduser()
     settings = ModelSettings(
         name_or_path="" if folder.is_dir() else location,
         load_from=str(folder) if folder.is_dir() else None,
@@ -145,14 +145,14 @@ def find_saved(location: str, like: ModelSettings) -> ModelSource:
     return replace(source, head="reward") if is_classifier else source
 
 
-def final_in(location: str) -> str:
+def resolve_run_folder(location: str) -> str:
     """Resolves a run's folder to its FINAL/. Any other location is returned as it is."""
     folder = Path(location).expanduser()
     if not location or (folder / "config.json").is_file():
         return location
     if (folder / "FINAL").is_dir():
         return str(folder / "FINAL")
-    if (run := run_that_made(folder)) and run.path == folder.resolve():
+    if (run := find_source_run(folder)) and run.path == folder.resolve():
         if (run.checkpoints / "failure.json").exists():
             raise UsageError(f"{run.path} has failed, so it has no FINAL/. Its report.html says why.")
         raise UsageError(f"{run.path} has no FINAL/ yet. Finish the run, or make one with mode=export.")
@@ -168,7 +168,7 @@ def quantization_of(folder: Path) -> Any:
         if (bits := record.read_text(encoding="utf-8", errors="replace").strip()) not in ("4bit", "8bit"):
             raise UsageError(f"{record} is corrupt. It should say 4bit or 8bit, as in the adapter's run.")
         return bits
-    run = run_that_made(folder)  # Up to 0.2.0, only the run's config.yaml recorded it.
+    run = find_source_run(folder)  # Up to 0.2.0, only the run's config.yaml recorded it.
     return run.config()["model"]["quantization"] if run else None
 
 
@@ -216,7 +216,7 @@ def loading(name: str, setting: str = "model.name_or_path") -> Iterator[None]:
         raise UsageError(f"Cannot load {name}: {cause}\n{advice}") from None
 
 
-def located(name: str) -> str:
+def resolve_location(name: str) -> str:
     path = Path(name).expanduser()
     if path.is_dir():
         return str(path.resolve())
@@ -226,7 +226,7 @@ def located(name: str) -> str:
 
 
 def _earlier_run(location: str) -> Path:
-    folder = Path(final_in(location)).expanduser().resolve()
+    folder = Path(resolve_run_folder(location)).expanduser().resolve()
     if not any((folder / name).is_file() for name in ("config.json", PEFT_CONFIG, LOREFT_CONFIG)):
         raise UsageError(f"{location} holds no model or adapter. Name a run's folder, its FINAL/ or its adapter/.")
     return folder
@@ -235,7 +235,7 @@ def _earlier_run(location: str) -> Path:
 def _base_of_adapter(recorded: str | None, given: str) -> str:
     if not recorded or not given or recorded == given:
         return recorded or given
-    then, now = Path(recorded), Path(located(given))
+    then, now = Path(recorded), Path(resolve_location(given))
     if then.is_dir() and now.is_dir() and fingerprint_of(then) == fingerprint_of(now):
         return given
     if not then.is_dir() and (then.is_absolute() or now.is_dir()):  # A moved folder, or a local copy: no way to tell.

@@ -156,7 +156,7 @@ def read(train, monkeypatch):
             train(loss, rows, {"mode": "check", "test_fraction": 0, "shuffle": False} | (settings or {}))
         (job,), found = jobs, []
         corpus, decode = job.data.corpus, job.source.tokenizer.decode
-        for index in job.data.plan.examples.ravel():
+        for index in job.data.sampler.examples.ravel():
             tokens = np.concatenate(corpus.row(index))
             texts = decode(~tokens[tokens < 0]), decode(tokens[tokens >= 0])
             found.append(ReadRow(*texts, bool(corpus.rows["desirable"][index]), tokens.tolist()))

@@ -7,7 +7,7 @@ from typing import Protocol
 from numpy.typing import NDArray
 
 from halotune.dataloaders.batching.sampler import BatchSampler, Step
-from halotune.dataloaders.report import pairs_in
+from halotune.dataloaders.report import pair_positions
 from halotune.dataloaders.store.corpus import Corpus
 from halotune.dataloaders.tokens import Indices
 from halotune.trainers.engine.engine import Rows
@@ -27,7 +27,7 @@ class StepBatch:
 
     @staticmethod
     def of(corpus: Corpus, indices: Step, step: int = 0) -> "StepBatch":
-        table, pairs = corpus.rows[indices.rows], pairs_in(corpus.rows, indices.rows)
+        table, pairs = corpus.rows[indices.rows], pair_positions(corpus.rows, indices.rows)
         matched, mismatched = Rows.matched(corpus, indices), Rows.mismatched(corpus, indices)
         return StepBatch(step, matched, mismatched, table["desirable"], table["score"], table["advantage"], pairs)
 

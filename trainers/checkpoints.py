@@ -41,13 +41,13 @@ class Checkpoints:
         """`is_kept` exempts it from pruning."""
         path = self._path(state.step)
         self._write(path, _entries(backend, with_optimizer=True), state=asdict(state), is_kept=is_kept)
-        if self.world.is_first:
+        if self.world.is_rank_zero:
             self._prune(path)
         return path
 
     def save_best(self, backend: Backend, step: int) -> None:
         self._write(self.best(step), _entries(backend, with_optimizer=False))
-        if self.world.is_first:
+        if self.world.is_rank_zero:
             self._prune_best(also_needed=step)
 
     def steps(self) -> list[int]:
@@ -85,7 +85,7 @@ class Checkpoints:
         return RunFolder(self.folder).read(FAILURE)
 
     def record_failure(self, message: str, good_step: int) -> None:
-        if self.world.is_first:
+        if self.world.is_rank_zero:
             with suppress(OSError):  # Without the record, the same command trains until it fails again.
                 self.folder.mkdir(exist_ok=True)
                 RunFolder(self.folder).write(FAILURE, {"message": message, "good_step": good_step})
@@ -122,7 +122,7 @@ class Checkpoints:
         """The manifest is written after all other files are on disk, so it marks a complete checkpoint."""
         staging = self.folder / "draft"
         writer = _Writer(staging, self.world.rank)
-        if self.world.is_first:
+        if self.world.is_rank_zero:
             _remove(staging)
         self.world.wait()
         values, bytes_by_rank = {}, [0] * self.world.size
@@ -138,12 +138,12 @@ class Checkpoints:
 
         results = self.world.gather((writer.checksums, writer.failure))
         failure = next((failure for _, failure in results if failure), None)
-        if self.world.is_first and not failure:
+        if self.world.is_rank_zero and not failure:
             files = {name: checksum for checksums, _ in results for name, checksum in checksums.items()}
             manifest = {"format_version": FORMAT_VERSION, "files": files, "values": values, **extras}
             failure = _commit(staging, path, manifest)
         if failure := self.world.gather(failure)[0]:
-            if self.world.is_first:
+            if self.world.is_rank_zero:
                 _remove(staging)
             raise TrainingError(
                 f"Cannot write {path}: {failure}. Earlier checkpoints are whole. Free some disk space, "
@@ -211,7 +211,7 @@ class _Writer:
 
 def _entries(backend: Backend, with_optimizer: bool) -> Iterator[tuple[str, Any]]:
     for name, weight in backend.weights.items():
-        yield f"{name}/weight", backend.whole(weight)
+        yield f"{name}/weight", backend.full_tensor(weight)
         if with_optimizer:
             yield from ((f"{name}/{key}", value) for key, value in backend.optimizer_state(weight))
 

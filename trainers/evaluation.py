@@ -17,7 +17,7 @@ _LOWER_IS_BETTER = ("loss", "perplexity", "kl", "kl_raw", "rejected")
 HEADLINE = [f"eval/{x}" for x in ("loss", "accuracy", "rewards/margin", "perplexity", "win_rate", "bleu", "rougeL")]
 
 
-class MissingFigure(TrainingError):
+class MissingMetric(TrainingError):
     """The metric that steers training could not be computed. Continuing without it would change the result."""
 
 

@@ -18,7 +18,7 @@ from halotune.trainers.checkpoints import Checkpoints
 from halotune.trainers.divergence import Divergence
 from halotune.trainers.engine.engine import MicroBatch, Rows
 from halotune.trainers.engine.memory import OutOfMemoryRetry
-from halotune.trainers.evaluation import HEADLINE, Evaluation, MissingFigure, track_best
+from halotune.trainers.evaluation import HEADLINE, Evaluation, MissingMetric, track_best
 from halotune.trainers.guards import Guards
 from halotune.trainers.loss import Loss
 from halotune.trainers.metrics import MetricsLog
@@ -86,7 +86,7 @@ class Trainer:
 
     def _guarded_step(self, guards: Guards) -> Metrics:
         state, schedule = self.state, Schedule(self.settings.schedule, len(self.batches), self.settings.warmup)
-        lr_fraction = schedule.share_of_peak(state.step) * state.lr_factor
+        lr_fraction = schedule.lr_fraction(state.step) * state.lr_factor
         lr = (self.settings.lr or 0.0) * lr_fraction
         started = time.perf_counter()
         batch = self.batches.get(state.step)
@@ -184,7 +184,7 @@ class Trainer:
             outputs = self.retry(lambda: evaluation.score(self.engine))
         try:
             metrics = evaluation.metrics(outputs, reference) | self.measure_replies(state.step)
-        except MissingFigure as error:
+        except MissingMetric as error:
             state.is_evaluation_due = True
             raise TrainingError(f"{error}\nSaved {self.save()}. The same command resumes there.") from None
         self.metrics_log.write({"step": state.step, **metrics})

@@ -53,14 +53,14 @@ class ReferenceTable:
 
     def fill(self, retry: OutOfMemoryRetry, should_stop: Callable[[], bool]) -> bool:
         """Scores the entries that are not saved yet. Returns whether the table is complete."""
-        if self.world.is_first:
+        if self.world.is_rank_zero:
             self._discard_if_stale()
         ends = self.world.gather(self._saved_ends())[0]
         is_fp32 = retry.engine.backend.policy.scorer.dtype == torch.float32
-        path = self.values_path if self.world.is_first else Path(os.devnull)
+        path = self.values_path if self.world.is_rank_zero else Path(os.devnull)
         n_entries = self.n_steps + 1
         with path.open("ab") as file, Progress("Scoring the reference", n_entries, "steps", len(ends)) as progress:
-            if self.world.is_first:
+            if self.world.is_rank_zero:
                 file.truncate(4 * (ends[-1] if ends else 0))
             last_save, passes = time.monotonic(), self._passes(len(ends), is_fp32)
             while len(ends) < n_entries and not should_stop():
@@ -78,7 +78,7 @@ class ReferenceTable:
         return len(ends) >= n_entries
 
     def open(self) -> None:
-        sampler, n_scored = self.data.plan, self.data.corpus.rows["n_scored"]
+        sampler, n_scored = self.data.sampler, self.data.corpus.rows["n_scored"]
         self.starts = np.array([0, *self._saved_ends()])
         self.values = np.memmap(self.values_path, np.float32, mode="r") if self.starts[-1] else np.zeros(0, np.float32)
         self.row_starts = np.zeros(len(n_scored), np.int64)
@@ -92,12 +92,12 @@ class ReferenceTable:
     def logprobs(self, batch: StepBatch) -> LogProbs | None:
         if batch.step == 0 and self.is_policy:
             return None
-        rows, end = self.data.plan.examples_of(batch.step).ravel(), self.starts[batch.step + 2]
+        rows, end = self.data.sampler.examples_of(batch.step).ravel(), self.starts[batch.step + 2]
         matched = self.values[ranges(self.data.corpus.rows["n_scored"], rows, self.row_starts)]
         return np.concatenate([matched, self.values[end - batch.mismatched.n_scored : end]])
 
     def _passes(self, entry: int, is_fp32: bool) -> list[Rows]:
-        corpus, sampler = self.data.corpus, self.data.plan
+        corpus, sampler = self.data.corpus, self.data.sampler
         step = None if entry > self.n_steps else sampler[entry - 1] if entry else self.data.evaluation
         is_known = entry == 1 and self.is_policy
         if step is None or (is_known and self.n_steps <= sampler.steps_per_epoch):
@@ -109,11 +109,11 @@ class ReferenceTable:
         return [matched + mismatched] if entry == 0 or (is_fp32 and entry > 1) else [matched, mismatched]
 
     def _discard_if_stale(self) -> None:
-        corpus, sampler = self.data.corpus, self.data.plan
+        corpus, sampler = self.data.corpus, self.data.sampler
         # Hash the arrays that the rows are built from, since building every row would be slow.
         digest = xxhash.xxh3_64(seed=corpus.max_length)
         pieces = (corpus.rows[name] for name in ("prompt", "first_branch", "n_branches"))
-        steps = (rows for step in map(sampler.__getitem__, range(self.n_steps)) for rows in (step.rows, step.partners))
+        steps = (rows for step in map(sampler.__getitem__, range(self.n_steps)) for rows in (step.rows, step.kl_rows))
         for array in chain([corpus.tokens, corpus.piece_starts], pieces, steps):
             digest.update(np.ascontiguousarray(array).data)
         digests = {"steps": digest.hexdigest()}
@@ -133,7 +133,7 @@ class ReferenceTable:
         return ends[ends * 4 <= self.values_path.stat().st_size].tolist()
 
     def _save(self, file: BinaryIO, ends: list[int]) -> None:
-        if self.world.is_first:
+        if self.world.is_rank_zero:
             file.flush()
             os.fsync(file.fileno())
             with atomic_path(self.ends_path) as temporary:

@@ -19,7 +19,7 @@ class Schedule:
     n_steps: int
     warmup: float
 
-    def share_of_peak(self, index: int) -> float:
+    def lr_fraction(self, index: int) -> float:
         """Steps count from 0. Warm-up starts above zero and decay ends above it, so that no step is wasted."""
         n_warmup = math.ceil(round(self.warmup * self.n_steps, 6))
         if index < n_warmup:

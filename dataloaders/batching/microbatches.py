@@ -16,7 +16,7 @@ Item = Sequence[Row]
 WORTH_SPLITTING = 1.5
 
 
-def cut(items: Sequence[Item], packer: Packer, budget: int, multiple_of: int = 1) -> list[list[int]]:
+def split_microbatches(items: Sequence[Item], packer: Packer, budget: int, multiple_of: int = 1) -> list[list[int]]:
     """The item indices of each micro-batch. Empty micro-batches pad their count to a multiple of `multiple_of`."""
     batches = _balanced(items, packer, budget, multiple_of) if packer.shares_prefixes else _by_length(items, budget)
     return batches + [[] for _ in range(-len(batches) % multiple_of)]

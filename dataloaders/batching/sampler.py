@@ -14,7 +14,7 @@ from halotune.dataloaders.tokens import Indices
 class Step:
     examples: Indices
     """[examples, rows of an example]: a paired loss has a chosen and a rejected row in each; any other, one row."""
-    partners: Indices
+    kl_rows: Indices
     """[rows]: the row whose reply follows each row's prompt in the KL estimate. Empty if there is no estimate."""
 
     @property
@@ -30,11 +30,11 @@ class BatchSampler:
     n_examples: int
     seed: int
     shuffle: bool
-    with_partners: bool
+    with_kl_rows: bool
     whole_prompts: bool = False
 
     def __post_init__(self) -> None:
-        self.with_partners = self.with_partners and len(np.unique(self.rows["prompt_key"][self.examples])) > 1
+        self.with_kl_rows = self.with_kl_rows and len(np.unique(self.rows["prompt_key"][self.examples])) > 1
         self.steps_per_epoch = -(-len(self.examples) // self.batch_size)
         self.epoch_order = lru_cache(maxsize=2)(self._epoch_order)
 
@@ -68,7 +68,7 @@ class BatchSampler:
         return self.epoch_order(epoch), start, start + self.examples_after(index + 1) - self.examples_after(index)
 
     def _step(self, order: Indices, start: int, stop: int) -> Step:
-        if not self.with_partners:
+        if not self.with_kl_rows:
             return Step(order[start:stop], np.zeros(0, np.int64))
         keys = self.rows["prompt_key"]
         rows = order[start:stop].ravel()

@@ -44,7 +44,7 @@ NO_COLUMN = "none"
 
 class Columns:
     def __init__(self, given: Mapping[str, str], is_complete: Callable[[Collection[str]], bool]) -> None:
-        self.renamed = {field: normal(column) for field, column in given.items()}
+        self.renamed = {field: normalize_name(column) for field, column in given.items()}
         self.is_complete = is_complete
         for field in self.renamed.keys() - FIELDS.keys():
             raise UsageError(
@@ -53,7 +53,7 @@ class Columns:
 
     def fields_in(self, columns: Collection[str]) -> dict[str, str]:
         """Each field that these columns fill, and which column fills it."""
-        named = {normal(column): column for column in columns}
+        named = {normalize_name(column): column for column in columns}
         chosen = {field: named.pop(column) for field, column in self.renamed.items() if column in named}
         fields = _filled(FIELDS, named) | chosen
         aliased = {
@@ -70,17 +70,17 @@ class Columns:
         if not self.is_complete(fields) and aliased.keys() & {"prompt", "messages", "completion"}:
             return aliased | fields
         # A `prompt` is self-contained, but an instruction may refer to its context.
-        if "context" in aliased and normal(fields.get("prompt")) == "instruction":
+        if "context" in aliased and normalize_name(fields.get("prompt")) == "instruction":
             fields["context"] = aliased["context"]
         return fields
 
     def is_aliased(self, field: str, column: str) -> bool:
-        return normal(column) not in (*FIELDS[field], self.renamed.get(field))
+        return normalize_name(column) not in (*FIELDS[field], self.renamed.get(field))
 
 
 def _filled(names_of: Mapping[str, tuple[str, ...]], named: Mapping[str, str]) -> dict[str, str]:
     return {field: named[name] for field, names in names_of.items() for name in reversed(names) if name in named}
 
 
-def normal(column: Any) -> str:
+def normalize_name(column: Any) -> str:
     return "_".join(str(column).lower().split())

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from halotune.dataloaders.example import BadRow, Record, is_scored
-from halotune.dataloaders.formats.columns import normal
+from halotune.dataloaders.formats.columns import normalize_name
 from halotune.dataloaders.formats.messages import read_turns, resembles_messages
 from halotune.dataloaders.readers.cells import is_empty, parse_literal
 
@@ -22,16 +22,19 @@ def messages_with_extra_keys(value: Any) -> list[Any]:
     return [item for item in items if len(item) > 2 and _is_scored(item)]
 
 
-def with_inner_column(record: Record, column: str) -> Record:
+def with_nested_column(record: Record, column: str) -> Record:
     """Adds the dotted column. A conversation gives its last reply's value, since a label judges only that reply."""
     if column in record:
         return record
     value: Any = record
-    for key in normal(column).split("."):
+    for key in normalize_name(column).split("."):
         if is_empty(value):
             return {**record, column: None}
         items = _objects(value)
-        items = [{normal(name): cell for name, cell in item.items()} for item in [*filter(_is_scored, items)] or items]
+        items = [
+            {normalize_name(name): cell for name, cell in item.items()}
+            for item in [*filter(_is_scored, items)] or items
+        ]
         if not any(key in item for item in items):
             return record
         value = items[-1].get(key)

@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import takewhile
 
 from halotune.dataloaders.example import BadRow, Dropped, Example, Kind, Record, Reply, Turns, is_scored, pair, turn
-from halotune.dataloaders.formats.columns import Columns, normal
+from halotune.dataloaders.formats.columns import Columns, normalize_name
 from halotune.dataloaders.formats.hh import is_transcript, read_hh
 from halotune.dataloaders.formats.labels import TIES, Labels, as_word, read_score
 from halotune.dataloaders.formats.messages import as_messages, as_prompt, read_list, read_turns
@@ -17,12 +17,12 @@ from halotune.settings import LabelSettings
 
 Item = Example | Dropped
 _Parse = Callable[[Row], Item | list[Item]]
-_Shapes = dict[tuple[str, ...], _Parse]
+_RowParser = dict[tuple[str, ...], _Parse]
 
 UNRATED = Dropped("unrated")
 
 
-class Shapes:
+class RowParser:
     """Parses the rows of one file."""
 
     def __init__(
@@ -33,7 +33,7 @@ class Shapes:
         keeps_unrated: bool = False,
         first_rows: Iterable[Record] = (),
     ) -> None:
-        self.shapes = _WITH_BARE_PROMPTS if bare_prompts else _SHAPES
+        self.parser = _WITH_BARE_PROMPTS if bare_prompts else _SHAPES
         self.columns = Columns(columns or {}, lambda fields: _shape_of(fields) not in (None, _pair_without_prompt))
         self.fields_in = lru_cache(maxsize=64)(self.columns.fields_in)
         repeats = self._repeat_questions(first_rows)
@@ -45,7 +45,7 @@ class Shapes:
         return len({question for question, *_ in pairs}) > 1 and all(map(_begin_with_question, pairs))
 
     def is_header(self, columns: Collection[str]) -> bool:
-        return _shape_of(self.fields_in(tuple(columns)), self.shapes) is not None
+        return _shape_of(self.fields_in(tuple(columns)), self.parser) is not None
 
     def read(self, record: Record) -> list[Item]:
         row = Row(record, self.fields_in(tuple(record)), self.options)
@@ -54,9 +54,9 @@ class Shapes:
             is_note = self.columns.is_aliased("completion", column) and not isinstance(record[column], str)
             row.record = {**record, column: None} if is_note or record[column] == "" else record
         # A file that mixes formats has nulls in the other formats' columns.
-        read = _shape_of(filter(row.has, row.columns), self.shapes) or _shape_of(row.columns, self.shapes)
+        read = _shape_of(filter(row.has, row.columns), self.parser) or _shape_of(row.columns, self.parser)
         if read is None:
-            accepted = "; ".join(" + ".join(fields) for fields in self.shapes if "input" not in fields)
+            accepted = "; ".join(" + ".join(fields) for fields in self.parser if "input" not in fields)
             raise BadRow(
                 f"the columns {', '.join(map(str, record)) or '(none)'} match no known shape. Accepted: {accepted}. "
                 "A single reply may have a label or a score. Name other columns as in columns.prompt=ask "
@@ -66,9 +66,9 @@ class Shapes:
         return items if row.columns.keys().isdisjoint(CUT_OFF_FIELDS) else [_with_cut_off(row, item) for item in items]
 
 
-def _shape_of(fields: Iterable[str], shapes: _Shapes | None = None) -> _Parse | None:
+def _shape_of(fields: Iterable[str], parser: _RowParser | None = None) -> _Parse | None:
     present = set(fields)
-    return next((read for needed, read in (shapes or _SHAPES).items() if present.issuperset(needed)), None)
+    return next((read for needed, read in (parser or _SHAPES).items() if present.issuperset(needed)), None)
 
 
 def _pair(row: Row, fields: tuple[str, str] = ("chosen", "rejected")) -> Item:
@@ -231,9 +231,9 @@ def _reply(row: Row, turns: Turns, field: str) -> Turns:
 def _with_cut_off(row: Row, item: Item) -> Item:
     def is_cut(field: str) -> bool:
         value, column = row.cell(field)
-        if normal(value) not in ("true", "1", "false", "0", "none", "nan", ""):
+        if normalize_name(value) not in ("true", "1", "false", "0", "none", "nan", ""):
             raise BadRow(f"{value!r:.60} is not true or false.", column)
-        return normal(value) in ("true", "1")
+        return normalize_name(value) in ("true", "1")
 
     if isinstance(item, Dropped):
         return item
@@ -251,7 +251,7 @@ def _bare_prompt(row: Row) -> Item:
     return Example(Kind.PROMPT, prompt, (), row.tools())
 
 
-_SHAPES: _Shapes = {
+_SHAPES: _RowParser = {
     ("prompt", "chosen", "rejected"): _pair_with_prompt,
     ("messages", "chosen", "rejected"): _pair,
     ("input", "chosen", "rejected"): _openai_pair,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from halotune.dataloaders.example import BadRow, Record, Turns, preview, turn
-from halotune.dataloaders.formats.columns import NO_COLUMN, Columns, normal
+from halotune.dataloaders.formats.columns import NO_COLUMN, Columns, normalize_name
 from halotune.dataloaders.formats.labels import Labels
 from halotune.dataloaders.formats.messages import (
     Tools,
@@ -77,8 +77,8 @@ class Row:
     def tools(self) -> Tools | None:
         if "tools" not in self.columns:
             return None
-        is_sharegpt = "conversations" in map(normal, self.columns.values())
-        return read_tools(*self.cell("tools"), wrap=is_sharegpt or normal(self.columns["tools"]) == "functions")
+        is_sharegpt = "conversations" in map(normalize_name, self.columns.values())
+        return read_tools(*self.cell("tools"), wrap=is_sharegpt or normalize_name(self.columns["tools"]) == "functions")
 
     def with_system(self, turns: Turns) -> Turns:
         system = read_system(*self.cell("system")) if "system" in self.columns else ""

@@ -50,7 +50,7 @@ def truncate(example: Example, encoded: Encoded, encode: Encode, limits: Limits)
     return Truncated(Encoded(prompt, replies), prompt_was_cut, turns_cut)
 
 
-def fit_prompt(
+def truncate_prompt(
     example: Example, encode: Callable[[Example], Tokens], limits: Limits, n_new: int
 ) -> tuple[Tokens, bool]:
     """Truncates a prompt as training would for a reply of `n_new` tokens. Also returns whether it was truncated."""

@@ -41,7 +41,7 @@ def check(settings: Settings, world: World) -> None:
 
 
 def _describe_lengths(job: Job) -> None:
-    corpus, plan, model = job.data.corpus, job.data.plan, job.settings.model
+    corpus, plan, model = job.data.corpus, job.data.sampler, job.settings.model
     prompts, totals = (corpus.rows[name][plan.examples] for name in ("prompt_length", "uncut_length"))
     for name, lengths in (("Prompts", prompts), ("Replies", totals - prompts)):
         median, most, longest = np.percentile(lengths, [50, 95, 100], method="higher")
@@ -61,7 +61,7 @@ def _describe_lengths(job: Job) -> None:
 def _show_rows(job: Job) -> None:
     start, end = ("\033[1;32m", "\033[0m") if sys.stdout.isatty() else ("⟦", "⟧")
     log(f"The first rows, as the model sees them. The loss is on the {start}marked{end} tokens.")
-    for index in job.data.plan[0].rows[: ROWS_SHOWN + job.data.plan.examples.shape[1] - 1]:
+    for index in job.data.sampler[0].rows[: ROWS_SHOWN + job.data.sampler.examples.shape[1] - 1]:
         row = job.data.corpus.rows[index]
         labels = {
             Kind.PAIR: ("rejected", "chosen"),

@@ -25,15 +25,15 @@ from halotune.models.scorer import logps_of
 from halotune.models.source import ModelSource, find_model
 from halotune.report.page import write_report
 from halotune.runs.history import history_of
-from halotune.runs.identity import check_is_start_of, digest, identity_of
+from halotune.runs.identity import check_starting_model, digest, identity_of
 from halotune.runs.lifecycle import Run, Summary
 from halotune.runs.resolve import resolved
 from halotune.runs.settings import Settings
 from halotune.runs.validation import check_model_settings
 from halotune.runtime.world import World
 from halotune.settings import LABELERS
-from halotune.storage.run_folder import REPLIES_SHOWN, REPORT, RunFolder, run_that_made
-from halotune.trainers.engine.loading import load_for_generating, load_for_scoring, with_backend
+from halotune.storage.run_folder import REPLIES_SHOWN, REPORT, RunFolder, find_source_run
+from halotune.trainers.engine.loading import load_backend, load_for_scoring, with_backend
 from halotune.trainers.engine.memory import OutOfMemoryRetry
 from halotune.trainers.evaluation import Evaluation
 from halotune.trainers.loss import Loss
@@ -115,16 +115,16 @@ class _Comparison:
             )
         if replies:
             replies.opponents = replies.opponents or reference_replies
-            after |= replies.figures(model_replies, self.world, journals, should_stop)
+            after |= replies.gather_metrics(model_replies, self.world, journals, should_stop)
             if reference_replies and replies.text_metrics:
-                before |= replace(replies, labeler=None).figures(reference_replies, self.world, journals)
+                before |= replace(replies, labeler=None).gather_metrics(reference_replies, self.world, journals)
         summary = {
             "examples": len(data.evaluation.examples) if data and data.evaluation else len(model_replies),
             "reference": self.reference and (self.reference.settings.load_from or self.reference.base),
             "eval_before": as_json(before),
             "eval_after": as_json(after),
         }
-        if self.world.is_first:
+        if self.world.is_rank_zero:
             self._write(summary, {"Reference": reference_replies, "Model": model_replies})
         return summary
 
@@ -140,7 +140,7 @@ class _Comparison:
             backend = engine.backend
             outputs = OutOfMemoryRetry(engine)(lambda: evaluation.score(engine))
         else:
-            backend = load_for_generating(source, self.settings, self.world)
+            backend = load_backend(source, self.settings, self.world)
         if not (self.replies and self.replies.is_worth_generating(backend)):
             return outputs, []
         return outputs, self.replies.generate(backend, self.folder.path / "replies" / f"{name}.jsonl", should_stop)
@@ -175,14 +175,14 @@ def _prepare(settings: Settings, preprocessor: Preprocessor, history: History | 
 
 
 def _initial_model_of(source: ModelSource) -> ModelSource | None:
-    run = run_that_made(Path(source.settings.load_from)) if source.settings.load_from else None
+    run = find_source_run(Path(source.settings.load_from)) if source.settings.load_from else None
     if not run:
         return None
     trust = {name: getattr(source.settings, name) for name in ("trust_remote_code", "allow_pickle")}
     then = replace(check_model_settings(run.config()), **trust)
     try:
         start = find_model(then, source.head)
-        check_is_start_of(run, start)
+        check_starting_model(run, start)
     except UsageError as error:
         raise UsageError(f"{error}\nThat model is the reference. To use another, set model.reference.") from None
     return start

@@ -12,7 +12,7 @@ from halotune.core.user_code import is_ours
 from halotune.models.prepare import prepare_model
 from halotune.models.preprocessor import Preprocessor
 from halotune.report.model_card import write_model_card
-from halotune.runs.identity import as_dict, check_is_start_of
+from halotune.runs.identity import as_dict, check_starting_model
 from halotune.runs.saving import push, write_final
 from halotune.runs.settings import ExportSettings, Settings
 from halotune.runs.validation import check_settings
@@ -53,7 +53,7 @@ def _export_checkpoint(request: ExportSettings, folder: RunFolder, world: World)
             f"{error}\nThe run started from that model. If it has moved, set model.load_from=NEW_PLACE."
         ) from None
     source = preprocessor.source
-    check_is_start_of(folder, source)
+    check_starting_model(folder, source)
     exporter = make_exporter(settings, source, preprocessor.encoder)
     policy = prepare_model(
         source,

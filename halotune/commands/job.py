@@ -11,7 +11,7 @@ from halotune.core.console import log
 from halotune.core.errors import UsageError
 from halotune.dataloaders.conversations import History
 from halotune.dataloaders.dataset import Dataset, load_corpus, prepare_dataset
-from halotune.dataloaders.formats.columns import normal
+from halotune.dataloaders.formats.columns import normalize_name
 from halotune.dataloaders.sources import open_splits
 from halotune.dataloaders.splits import split_rows
 from halotune.dataloaders.store.corpus import Corpus
@@ -22,7 +22,7 @@ from halotune.models.adapters.loreft import loreft_config
 from halotune.models.adapters.peft_methods import describe_ignored_dropout, peft_config
 from halotune.models.export.writer import Exporter
 from halotune.models.preprocessor import Preprocessor
-from halotune.models.source import ModelSource, final_in, find_saved, quantization_of
+from halotune.models.source import ModelSource, find_saved, quantization_of, resolve_run_folder
 from halotune.runs.history import group_column_of, history_of
 from halotune.runs.identity import digest, identity_of
 from halotune.runs.lifecycle import Run
@@ -55,7 +55,11 @@ class Job(Run):
 def plan_job(given: Settings, device: torch.device, today: date | None = None) -> Job:
     """When an adapter is trained further, its base is quantized as it was in the earlier run."""
     start = given.model.load_from
-    bits = quantization_of(Path(final_in(start)).expanduser()) if start and not given.model.quantization else None
+    bits = (
+        quantization_of(Path(resolve_run_folder(start)).expanduser())
+        if start and not given.model.quantization
+        else None
+    )
     if not bits:
         return _plan(given, device, today)
     job = _plan(replace(given, model=replace(given.model, quantization=bits)), device, today)
@@ -76,7 +80,9 @@ def _plan(given: Settings, device: torch.device, today: date | None) -> Job:
     make_optimizer = optimizer_factory(given)
     splits = open_splits(given)
     group = "group" not in given.columns and group_column_of(given.model)
-    if group and any(normal(column) == normal(group) for split in splits for column in split.first_columns):
+    if group and any(
+        normalize_name(column) == normalize_name(group) for split in splits for column in split.first_columns
+    ):
         log(f"Rows are grouped by {group!r}, as in the earlier run.")
         return _plan(replace(given, columns=given.columns | {"group": group}), device, today)
     preprocessor = Preprocessor.of(given, today or date.today())
@@ -100,7 +106,7 @@ def _plan(given: Settings, device: torch.device, today: date | None) -> Job:
         evaluation = make_evaluation(settings, data)
         replies = plan_replies(settings, preprocessor, evaluated_prompts(settings, splits, data), device)
         identity = identity_of(settings, source, reference, corpus.digest, encoder.template.source)
-        identity |= {_SPLIT: data.sides.digest} if data.sides.digest else {}
+        identity |= {_SPLIT: data.split.digest} if data.split.digest else {}
         if evaluation:
             evaluation.check_has(settings.eval_metric, replies.names if replies else [])
         if replies and settings.follows_evaluation and settings.eval_metric in replies.names:
@@ -109,7 +115,7 @@ def _plan(given: Settings, device: torch.device, today: date | None) -> Job:
         settings = Run.named(settings, preprocessor.name, identity).settings
         notes = list(given.loss.explain(data.report["train"]["desirable"], data.report["train"]["undesirable"]))
         notes += [f"The critic is loaded from {source.critic}."] if source.critic else []
-        if data.sides.digest and not data.report["test"]["examples"]:
+        if data.split.digest and not data.report["test"]["examples"]:
             notes.append(
                 "No row can be held out: an earlier run may have trained on them, or they come from "
                 "too few conversations or groups. To evaluate, set test_datasets."
@@ -184,7 +190,7 @@ def find_reference(settings: Settings, source: ModelSource) -> ModelSource | Non
 
 
 def _resolved(settings: Settings, source: ModelSource, data: Dataset) -> Settings:
-    counts, n_examples = data.report["train"], data.plan.n_examples
+    counts, n_examples = data.report["train"], data.sampler.n_examples
     n_evaluated = len(data.evaluation.examples) if data.evaluation else 0
     return replace(
         settings,

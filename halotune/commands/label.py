@@ -11,7 +11,7 @@ from halotune.core.atomic import write_lines
 from halotune.core.console import log, printable
 from halotune.core.errors import TrainingError, UsageError
 from halotune.dataloaders.example import Example
-from halotune.dataloaders.prompts import Prompt, examples_in
+from halotune.dataloaders.prompts import Prompt, iter_examples
 from halotune.dataloaders.sources import open_splits
 from halotune.labelers.choice import choose_labeler
 from halotune.labelers.feedback import Scored, default_threshold, paired_rows, scored_rows
@@ -36,7 +36,7 @@ def label(settings: Settings, world: World, arguments: Sequence[str] = ()) -> No
         raise UsageError(f"labels.threshold is for binary feedback, not {form}. Leave it out.")
     dropped: Counter[str] = Counter()
     no_threshold = replace(settings, labels=replace(settings.labels, threshold=None))
-    examples = examples_in(open_splits(no_threshold, keeps_unrated=bool(labeler)), settings, dropped)
+    examples = iter_examples(open_splits(no_threshold, keeps_unrated=bool(labeler)), settings, dropped)
     samples = [sample for place, example in examples for sample in _samples(place, example)][: settings.n_examples]
     _check(samples, form, labeler, dropped)
     identity = {

@@ -23,7 +23,7 @@ from halotune.runs.resolve import other_start_date, resolved
 from halotune.runs.settings import Settings
 from halotune.runtime.world import World
 from halotune.storage.journal import Journal
-from halotune.trainers.engine.loading import load_for_generating, with_backend
+from halotune.trainers.engine.loading import load_backend, with_backend
 
 SAMPLES = "samples.jsonl"
 PREVIEW_CHARACTERS = 300
@@ -51,7 +51,7 @@ def sample(settings: Settings, world: World, arguments: Sequence[str] = ()) -> N
         return _sort_samples(journal, len(prompts), settings.n_samples) | {"dropped": dict(dropped)} if journal else {}
 
     summary = run.execute(work, world, arguments)
-    if world.is_first:
+    if world.is_rank_zero:
         _print_summary(run, summary)
 
 
@@ -75,7 +75,7 @@ def _local_run(given: Settings, prompts: list[Prompt], world: World, today: date
     sampler = LocalSampler(settings, preprocessor, prompts)
     if count := sampler.n_truncated:
         log(f"{count:,} prompts are truncated, to fit a reply within model.max_length={settings.model.max_length}.")
-    return run, lambda path, stop: sampler.generate(load_for_generating(source, settings, world), path, stop)
+    return run, lambda path, stop: sampler.generate(load_backend(source, settings, world), path, stop)
 
 
 def _sort_samples(journal: Journal, n_prompts: int, n_samples: int) -> Summary:

@@ -36,7 +36,7 @@ def describe_job(job: Job) -> None:
     if not job.evaluation:
         log("Nothing is evaluated, so there will be no held-out metrics.")
     trained = job.source.adapter_type or "all weights"
-    log(f"Training {trained} with {settings.loss.name}: {len(job.data.plan):,} steps, peak lr {settings.lr:g}")
+    log(f"Training {trained} with {settings.loss.name}: {len(job.data.sampler):,} steps, peak lr {settings.lr:g}")
 
 
 def announce(job: Job, engine: Engine) -> None:

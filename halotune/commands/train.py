@@ -57,7 +57,7 @@ def train(settings: Settings, world: World, arguments: Sequence[str] = ()) -> fl
                     f"{job.folder.path} is finished, but its model is gone from FINAL/. Put it back, make it from a "
                     "checkpoint with mode=export, or train it again with overwrite=true."
                 )
-            return job.folder.figure(settings.eval_metric)
+            return job.folder.metric(settings.eval_metric)
         checkpoints = Checkpoints(job.folder.checkpoints, world, settings.keep_checkpoints)
         if not settings.overwrite:
             _check_can_resume(job, checkpoints)
@@ -68,9 +68,9 @@ def train(settings: Settings, world: World, arguments: Sequence[str] = ()) -> fl
             if not is_out_of_memory(error):
                 raise
             raise memory.out_of_memory("distributed=fsdp on more GPUs or with cpu_offload=true", True) from None
-    if settings.hub.repo_id and world.is_first:
+    if settings.hub.repo_id and world.is_rank_zero:
         push(job.folder.path / "FINAL", settings.hub)
-    return job.folder.figure(settings.eval_metric) if world.is_first else None
+    return job.folder.metric(settings.eval_metric) if world.is_rank_zero else None
 
 
 def _check_can_resume(job: Job, checkpoints: Checkpoints) -> None:
@@ -97,9 +97,9 @@ def _train(job: Job, active: ActiveRun, checkpoints: Checkpoints, arguments: Seq
     checkpoint = checkpoints.newest()
     state = checkpoints.state_of(checkpoint) if checkpoint else State(loss_scale=FIRST_LOSS_SCALE)
     with (
-        _report_on_failure(folder) if world.is_first else nullcontext(),
+        _report_on_failure(folder) if world.is_rank_zero else nullcontext(),
         StopRequest(world) as should_stop,
-        MetricsLog(folder.metrics if world.is_first else None, state.step) as metrics_log,
+        MetricsLog(folder.metrics if world.is_rank_zero else None, state.step) as metrics_log,
     ):
         metrics_log.mirror_to_wandb(settings.wandb, folder.path, folder.record()["id"], as_dict(settings))
         table = _score_reference(job, engine, should_stop) if settings.loss.needs_reference else None
@@ -109,7 +109,7 @@ def _train(job: Job, active: ActiveRun, checkpoints: Checkpoints, arguments: Seq
         replies = RunReplies(job.replies, engine.backend, folder)
         replies.before_training(should_stop)
         retry = memory.OutOfMemoryRetry(engine, settings.model.activation_checkpointing == "auto")
-        batches = CorpusBatches(job.data.corpus, job.data.plan)
+        batches = CorpusBatches(job.data.corpus, job.data.sampler)
         trainer = Trainer(
             settings=settings,
             loss=settings.loss,
@@ -137,11 +137,11 @@ def _start(job: Job, active: ActiveRun, arguments: Sequence[str]) -> None:
     folder, world = job.folder, active.world
     world.wait()
     active.start(job.today, arguments)
-    if world.is_first:
+    if world.is_rank_zero:
         (folder.path / ENDING).unlink(missing_ok=True)
         write_text(folder.path / TEMPLATE, job.exporter.template)
         folder.write("data_report.json", job.data.report)
-        write_history(folder, job.data.sides.history)
+        write_history(folder, job.data.split.history)
     world.wait()
     if not folder.record():
         raise UsageError(f"{folder.path} is not on a file system that every node shares. Set cache_dir to one that is.")
@@ -151,7 +151,7 @@ def _finish(job: Job, active: ActiveRun, trainer: Trainer, replies: RunReplies) 
     state, backend = trainer.state, trainer.backend
     if active.world.any(time.monotonic() - trainer.last_checkpoint > SECONDS_WORTH_SAVING):
         trainer.save()
-    held = active.world.gather(backend.values_held())
+    held = active.world.gather(backend.state_sizes())
     backend.release_optimizer()
     return_freed_memory()
     best_step = state.best_step if job.settings.early_stopping_patience else None
@@ -179,7 +179,7 @@ def _load_policy(job: Job, world: World) -> Engine:
 
 
 def _score_reference(job: Job, engine: Engine, should_stop: Callable[[], bool]) -> ReferenceTable:
-    n_steps = 1 if job.settings.humanline else len(job.data.plan)
+    n_steps = 1 if job.settings.humanline else len(job.data.sampler)
     table = ReferenceTable(job.data, job.folder.reference, engine.world, n_steps, is_policy=job.reference is None)
     if not table.fill(memory.OutOfMemoryRetry(engine), should_stop):
         raise Stopped("Stopped while scoring the reference. Its progress is saved, and the same command resumes.")
@@ -192,9 +192,9 @@ def _export(job: Job, backend: Backend) -> Saved:
         model = backend.policy.model
         for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
             if name in backend.weights or "default" in name.split("."):  # peft's name for the adapter.
-                yield name, backend.whole(tensor)
+                yield name, backend.full_tensor(tensor)
 
     tensors = trained()
-    saved = write_final(job.exporter, backend.policy, tensors, job.folder) if backend.world.is_first else None
+    saved = write_final(job.exporter, backend.policy, tensors, job.folder) if backend.world.is_rank_zero else None
     deque(tensors, maxlen=0)  # The other ranks must join the gathering of each tensor.
     return backend.world.gather(saved)[0]

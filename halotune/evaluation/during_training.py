@@ -12,7 +12,7 @@ from halotune.labelers.labeler import Sample
 from halotune.runs.identity import digest
 from halotune.storage.run_folder import REPLIES_SHOWN, RunFolder
 from halotune.trainers.backends.single import Backend
-from halotune.trainers.evaluation import MissingFigure
+from halotune.trainers.evaluation import MissingMetric
 from halotune.trainers.objective import Metrics
 
 
@@ -28,7 +28,7 @@ class RunReplies:
 
     def before_training(self, should_stop: Callable[[], bool]) -> None:
         if self.replies:
-            if self.replies.labeler and self.backend.world.is_first:
+            if self.replies.labeler and self.backend.world.is_rank_zero:
                 self.replies.labeler.check()
             self.replies.sample_opponent(self.backend.world, self.folder, should_stop)
             self.before = self._generate(self.replies, 0)
@@ -39,9 +39,9 @@ class RunReplies:
         if not (self.replies and self.replies.names):
             return {}
         ours, world, required = self._generate(self.replies, step), self.backend.world, self.replies.required_metric
-        metrics, failure = world.gather(self._try_metrics(self.replies, ours, step) if world.is_first else None)[0]
+        metrics, failure = world.gather(self._try_metrics(self.replies, ours, step) if world.is_rank_zero else None)[0]
         if failure and step and required in self.replies.names and required not in metrics:
-            raise MissingFigure(f"Training depends on {required}, which is missing at step {step}: {failure}")
+            raise MissingMetric(f"Training depends on {required}, which is missing at step {step}: {failure}")
         if failure:
             log(f"There is no win rate at step {step}: {failure}\nThe run continues. mode=eval can compute it later.")
         return metrics
@@ -49,7 +49,7 @@ class RunReplies:
     def after_training(self, step: int) -> None:
         if self.replies and self.before:
             columns = {"Before": self.before, "After": self._generate(self.replies, step)}
-            if self.backend.world.is_first:
+            if self.backend.world.is_rank_zero:
                 self.run.write(REPLIES_SHOWN, side_by_side(columns, n_shown(self.replies.settings)))
 
     def _try_metrics(self, replies: HeldOutReplies, ours: list[Sample], step: int) -> tuple[Metrics, str | None]:

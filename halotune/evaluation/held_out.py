@@ -18,7 +18,7 @@ from halotune.runtime.world import World
 from halotune.settings import BackendSettings, ReplyEvaluationSettings
 from halotune.storage.journal import Journal
 from halotune.trainers.backends.single import Backend
-from halotune.trainers.engine.loading import load_for_generating
+from halotune.trainers.engine.loading import load_backend
 from halotune.trainers.objective import Metrics
 
 SMALL_MODEL_PARAMETERS = {"cpu": 0.7e9, "cuda": 15e9}
@@ -70,14 +70,14 @@ class HeldOutReplies:
 
     def sample_opponent(self, world: World, folder: Path, should_stop: ShouldStop) -> None:
         if self.opponent:
-            backend = load_for_generating(self.opponent.preprocessor.source, self.backend_settings, world)
+            backend = load_backend(self.opponent.preprocessor.source, self.backend_settings, world)
             self.opponents = _generate(self.opponent, backend, folder / "opponent.jsonl", should_stop)
 
     def generate(self, backend: Backend, path: Path, should_stop: ShouldStop = lambda: False) -> list[Sample]:
         """If only the report needs the replies, rank 0 generates them alone, and a failure returns none."""
         if self.names or backend.n_shards > 1:
             return _generate(self.sampler, backend, path, should_stop)
-        if not backend.world.is_first:
+        if not backend.world.is_rank_zero:
             return []
         alone = copy(backend)
         alone.world = backend.world.alone()
@@ -87,8 +87,10 @@ class HeldOutReplies:
             log(f"The report will show no replies, because generating them failed: {first_line(error)}")
             return []
 
-    def figures(self, ours: list[Sample], world: World, folder: Path, stop: ShouldStop = lambda: False) -> Metrics:
-        return world.gather(self.metrics(ours, folder, stop) if world.is_first else {})[0] if self.names else {}
+    def gather_metrics(
+        self, ours: list[Sample], world: World, folder: Path, stop: ShouldStop = lambda: False
+    ) -> Metrics:
+        return world.gather(self.metrics(ours, folder, stop) if world.is_rank_zero else {})[0] if self.names else {}
 
     def metrics(self, ours: list[Sample], folder: Path, should_stop: ShouldStop = lambda: False) -> Metrics:
         metrics = {"reply_length": fmean(len(sample.text) for sample in ours)}

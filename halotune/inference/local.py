@@ -10,7 +10,7 @@ from halotune.core.errors import UsageError
 from halotune.dataloaders.example import BadRow
 from halotune.dataloaders.prompts import Prompt
 from halotune.dataloaders.store.writer import check_not_templated
-from halotune.dataloaders.tokenization.truncation import fit_prompt
+from halotune.dataloaders.tokenization.truncation import truncate_prompt
 from halotune.dataloaders.tokens import Tokens
 from halotune.models.generation.decoding import Decoding
 from halotune.models.generation.generator import Generation, Request
@@ -52,7 +52,7 @@ class LocalSampler:
     def generate(self, backend: Backend, path: Path, should_stop: Callable[[], bool]) -> Journal | None:
         """Adds the missing replies to `path`. This is a collective, and only rank 0 gets the journal."""
         world = backend.world
-        journal = Journal(path) if world.is_first else None
+        journal = Journal(path) if world.is_rank_zero else None
         done = world.gather(set(journal or ()))[0]
         n_replicas = 1 if backend.n_shards > 1 else world.size  # The shards of a model all work on the same batch.
         # Batch first and drop finished replies afterwards, so that a resumed run has the same batches and rounding.
@@ -73,7 +73,7 @@ class LocalSampler:
     def _tokenize(self, prompt: Prompt) -> Tokens:
         encode, limits = self.preprocessor.encoder.encode_prompt, self.preprocessor.limits
         try:
-            tokens, is_truncated = fit_prompt(prompt.example, encode, limits, self.settings.max_new_tokens)
+            tokens, is_truncated = truncate_prompt(prompt.example, encode, limits, self.settings.max_new_tokens)
             if not len(tokens) or tokens.max() >= self.preprocessor.source.n_token_rows:
                 raise BadRow("the prompt has no tokens, or one that the model lacks. Use the model's own tokenizer.")
         except BadRow as problem:
@@ -112,7 +112,7 @@ class LocalSampler:
         key_width = width * (getattr(config, "num_key_value_heads", None) or n_heads) / n_heads
         # Keys and values in every block, and one block's activations during prefill.
         per_token = (2 * key_width * len(backend.policy.blocks) + 16 * width) * backend.policy.scorer.dtype.itemsize
-        return int(MEMORY_FRACTION[world.device.type] * total_memory(world.device) / world.sharing / per_token)
+        return int(MEMORY_FRACTION[world.device.type] * total_memory(world.device) / world.ranks_per_device / per_token)
 
     def _generate_batch(self, backend: Backend, batch: list[ReplyIndex]) -> list[Entry]:
         settings, world = self.settings, backend.world
@@ -123,7 +123,7 @@ class LocalSampler:
         shards = world if backend.n_shards > 1 else world.alone()
         n_new = self._max_new_tokens(batch[0][0])
         try:
-            replies = backend.with_model(Generation(requests, n_new, decoding, world.device, shards.from_first))
+            replies = backend.with_model(Generation(requests, n_new, decoding, world.device, shards.broadcast))
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

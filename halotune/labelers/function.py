@@ -33,7 +33,7 @@ class FunctionLabeler(Labeler):
                 return
             prompt = sample.prompt
             try:
-                score = self.function(deepcopy(prompt.as_written), sample.text)
+                score = self.function(deepcopy(prompt.string_or_messages), sample.text)
             except Exception as error:
                 error.add_note(f"In {self.path}, for {prompt.place}. A prompt is a string or a list of messages.")
                 raise

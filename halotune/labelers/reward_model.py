@@ -21,7 +21,15 @@ from halotune.dataloaders.tokenization.template import Template
 from halotune.dataloaders.tokens import ids_of
 from halotune.labelers.labeler import Labeler, Sample, ShouldStop, Verdicts
 from halotune.models.restore import restore
-from halotune.models.source import adapter_config, commit_of, final_in, fingerprint_of, loading, located, safe_loading
+from halotune.models.source import (
+    adapter_config,
+    commit_of,
+    fingerprint_of,
+    loading,
+    resolve_location,
+    resolve_run_folder,
+    safe_loading,
+)
 from halotune.runtime.devices import DTYPES, fastest_precision
 from halotune.settings import LabelingSettings
 
@@ -36,7 +44,7 @@ class RewardModel(Labeler):
     def __init__(self, settings: LabelingSettings, device: torch.device) -> None:
         """Loads the config and tokenizer but not the weights, so that a wrong setting is found at once."""
         self.settings, self.device = settings, device
-        self.location = located(final_in(str(settings.labeler.reward_model)))
+        self.location = resolve_location(resolve_run_folder(str(settings.labeler.reward_model)))
         self.is_adapter = bool(adapter_config(Path(self.location)))
         base = adapter_config(Path(self.location)).get("base_model_name_or_path", self.location)
         trust = {"trust_remote_code": settings.model.trust_remote_code}

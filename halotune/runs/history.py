@@ -9,7 +9,7 @@ from halotune.core.atomic import atomic_path
 from halotune.dataloaders.conversations import History, Keys
 from halotune.runs.settings import Settings
 from halotune.settings import ModelSettings
-from halotune.storage.run_folder import HISTORY, RunFolder, run_that_made
+from halotune.storage.run_folder import HISTORY, RunFolder, find_source_run
 
 
 def write_history(folder: RunFolder, history: History) -> None:
@@ -40,7 +40,7 @@ def _earlier_runs(model: ModelSettings) -> list[RunFolder]:
     """Newest first. Stops at the first run whose history files include those of the runs before it."""
     runs: list[RunFolder] = []
     start = model.load_from or model.name_or_path
-    while start and (run := run_that_made(Path(start).expanduser())) and all(run.path != one.path for one in runs):
+    while start and (run := find_source_run(Path(start).expanduser())) and all(run.path != one.path for one in runs):
         runs.append(run)
         saved = run.config()["model"]
         start = (saved["load_from"] or saved["name_or_path"]) if _has_old_format(run) else ""

@@ -78,7 +78,7 @@ def inputs_of(settings: Settings) -> list[Path]:
     return [Path(name) for name in map(os.path.expanduser, names) if os.path.exists(name)]
 
 
-def check_is_start_of(run: RunFolder, source: ModelSource) -> None:
+def check_starting_model(run: RunFolder, source: ModelSource) -> None:
     if source.fingerprint() != run.record()["identity"]["the model's weights"]:
         raise UsageError(f"{source.base} has changed since the run in {run.path} started from it. Restore that model.")
 

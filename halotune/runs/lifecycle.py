@@ -56,7 +56,7 @@ class ActiveRun:
     def start(self, today: date, arguments: Sequence[str]) -> None:
         """A new run deletes the folder's earlier results here, so call this only after the run's checks have passed."""
         folder = self.run.folder
-        if self.world.is_first:
+        if self.world.is_rank_zero:
             if self.is_new:
                 folder.start(self.run.identity, today, arguments)
             folder.write("config.yaml", as_dict(with_absolute_paths(self.run.settings)))
@@ -66,7 +66,7 @@ class ActiveRun:
         """summary.json marks a finished run, so it is written last."""
         summary = {"format_version": FORMAT_VERSION, **results, "world_size": self.world.size}
         summary |= {"distributed": self.run.settings.distributed, "versions": package_versions()}
-        if self.world.is_first:
+        if self.world.is_rank_zero:
             if write_reports:
                 write_reports(summary)
             self.run.folder.write("summary.json", summary)
@@ -77,7 +77,7 @@ class ActiveRun:
 def open_run(run: Run, world: World, inputs: Sequence[Path]) -> Iterator[ActiveRun]:
     """Locks the folder. Refuses one that holds another run, or where this run would delete one of its `inputs`."""
     folder = run.folder
-    with folder.locked() if world.is_first else nullcontext():
+    with folder.locked() if world.is_rank_zero else nullcontext():
         # Outside training, an attempt with no results, such as one with a misspelt name, does not block the next.
         has_begun = bool(folder.record()) if folder.mode == "train" else folder.holds_results()
         is_new = world.gather(run.settings.overwrite or not has_begun)[0]

@@ -10,14 +10,14 @@ from pydantic import TypeAdapter
 
 from halotune.core.errors import UsageError, did_you_mean
 from halotune.core.user_code import is_ours
-from halotune.dataloaders.formats.columns import NO_COLUMN, normal
+from halotune.dataloaders.formats.columns import NO_COLUMN, normalize_name
 from halotune.dataloaders.formats.labels import Labels
-from halotune.dataloaders.formats.nested import with_inner_column
-from halotune.dataloaders.formats.parser import Shapes
+from halotune.dataloaders.formats.nested import with_nested_column
+from halotune.dataloaders.formats.parser import RowParser
 from halotune.dataloaders.readers.locations import is_loader, locate
 from halotune.settings import LabelSettings, is_among
-from halotune.storage.run_folder import run_that_made
-lazy from halotune.models.source import adapter_config, final_in, quantization_of
+from halotune.storage.run_folder import find_source_run
+lazy from halotune.models.source import adapter_config, quantization_of, resolve_run_folder
 lazy from halotune.runs.resolve import absolute_dataset
 
 _SPLIT = ("test_fraction", "shuffle")
@@ -34,7 +34,7 @@ def with_saved_config(config: dict[str, Any], explicit: Sequence[str]) -> dict[s
         runs = [str(path.parent) for path in Path(config["cache_dir"]).expanduser().glob("*/run.json")]
         hint = did_you_mean(str(Path(config["cache_dir"], folder.name)), runs)
         raise UsageError(f"model.load_from: there is no folder {folder}.{hint}")
-    run, folder = run_that_made(folder), Path(final_in(str(folder)))
+    run, folder = find_source_run(folder), Path(resolve_run_folder(str(folder)))
     if run or adapter_config(folder):
         model |= {"load_from": str(folder), "name_or_path": model["name_or_path"] if model["load_from"] else ""}
     model |= {"use_peft": False, "peft": {}}  # They would add a new adapter, which has learned nothing.
@@ -75,13 +75,13 @@ def _inherit_columns_and_labels(config: dict[str, Any], trained: dict[str, Any],
         return
     columns = {field: name for field, name in trained["columns"].items() if name not in given.values()} | given
     if {*map(absolute_dataset, items)} != {*map(absolute_dataset, _data_of(trained))}:
-        shapes = Shapes(columns, bare_prompts=True)
+        shapes = RowParser(columns, bare_prompts=True)
         locations = [locate(item, shapes.is_header) for item in items]
         rows = [row for found in locations for table in (*found.train, *found.test) for row in table.first_rows]
         for inner in (name for name in columns.values() if "." in str(name)):
-            rows = [with_inner_column(row, inner) for row in rows]
-        present = {NO_COLUMN, *(normal(name) for row in rows for name in row)}
-        columns = {field: name for field, name in columns.items() if normal(name) in present} | given
+            rows = [with_nested_column(row, inner) for row in rows]
+        present = {NO_COLUMN, *(normalize_name(name) for row in rows for name in row)}
+        columns = {field: name for field, name in columns.items() if normalize_name(name) in present} | given
         values = (row.get(shapes.fields_in(tuple(row)).get("label", "")) for row in rows)
         lacks_label_column = "label" in trained["columns"] and "label" not in columns
         if lacks_label_column or Labels(labels).are_for_other_data(values, names_winner=False, is_only_dataset=False):

@@ -42,7 +42,7 @@ def write_final(
 
 def push(folder: Path, settings: HubSettings) -> None:
     files = [path for path in folder.rglob("*") if path.is_file()]
-    pushed = ModelFiles(folder.parent).ours_even_if_edited(files)  # Users may keep their data there too.
+    pushed = ModelFiles(folder.parent).owned_even_if_edited(files)  # Users may keep their data there too.
     try:
         api = HfApi()
         # A repository that exists keeps its visibility, whatever is asked for here.

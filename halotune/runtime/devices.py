@@ -4,11 +4,14 @@ import ctypes
 import platform
 import resource
 import sys
+from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 import psutil
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from halotune.runtime.cgroups import memory_limits
 from halotune.settings import Precision
@@ -20,6 +23,11 @@ def fastest_precision(device: torch.device) -> Precision:
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     return "bf16" if torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
+
+
+def without_cudnn_attention() -> AbstractContextManager[Any]:
+    """cuDNN builds a plan for each sequence length, and ours change at every call."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def reuse_freed_memory() -> None:

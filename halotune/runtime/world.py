@@ -19,7 +19,7 @@ class World:
     """A gloo process group for small messages, which uses no GPU and in effect never times out."""
 
     @property
-    def sharing(self) -> int:
+    def ranks_per_device(self) -> int:
         """How many processes share this device's memory."""
         return self.local_size if self.device.type == "cpu" else 1
 
@@ -27,7 +27,7 @@ class World:
         return World(self.device)
 
     @property
-    def is_first(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ class World:
             distributed.all_reduce(tensor)
         return tensor
 
-    def from_first(self, tensor: Tensor) -> Tensor:
+    def broadcast(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             distributed.broadcast(tensor, 0)
         return tensor

@@ -41,7 +41,7 @@ class ModelFiles:
         standard = filter(self._has_standard_name, files)
         return [path for path in standard if path.suffix != ".md" or _OUR_MODEL_CARD.search(path.read_bytes())]
 
-    def ours_even_if_edited(self, paths: Iterable[Path]) -> list[Path]:
+    def owned_even_if_edited(self, paths: Iterable[Path]) -> list[Path]:
         lines = self.manifest.read_text(encoding="utf-8").splitlines() if self.manifest.exists() else []
         listed = {self.folder / line.partition(" ")[2] for line in lines}
         return [path for path in paths if path in listed or self._has_standard_name(path)]

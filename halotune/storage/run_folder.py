@@ -83,7 +83,7 @@ class RunFolder:
     def is_finished(self) -> bool:
         return (self.path / "summary.json").exists()
 
-    def figure(self, name: str) -> float | None:
+    def metric(self, name: str) -> float | None:
         return self.read("summary.json").get("eval_after", {}).get(name)
 
     def check_can_run(self, identity: dict[str, Any], overwrite: bool, inputs: Sequence[Path]) -> None:
@@ -202,7 +202,7 @@ def _has_marker(path: Path) -> bool:
     return path.is_file() and _MARKERS[path.name].encode() in path.read_bytes()
 
 
-def run_that_made(model: Path) -> RunFolder | None:
+def find_source_run(model: Path) -> RunFolder | None:
     """The training run, if `model` is its folder, its FINAL/, its adapter/ or one of its exports."""
     path = model.resolve()
     if path.name in ("FINAL", "adapter"):

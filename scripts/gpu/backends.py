@@ -18,7 +18,7 @@ TOLERANCE = {"fp32": 1e-3, "bf16": 0.05}
 
 def main(scratch: Path, world: World) -> bool:
     model, data = scratch / "small", scratch / "few.jsonl"
-    if world.is_first:
+    if world.is_rank_zero:
         save_llama(model, SMALL, world.device)
         write_pairs(data, 6)
     world.wait()
@@ -26,7 +26,7 @@ def main(scratch: Path, world: World) -> bool:
     log(f"\nBack ends on {world.size} x {world.device.type}, of those installed: {', '.join(backends)}\n")
     log("| Back end | Precision | LoRA | Largest error of loss and gradient norm | |\n" + "|---" * 5 + "|")
 
-    def figures(backend: Any, precision: Any, lora: bool, among: World) -> list[float]:
+    def metrics(backend: Any, precision: Any, lora: bool, among: World) -> list[float]:
         options = {"batch_size": 4, "use_peft": lora, "tokens_per_microbatch": 300}
         name = f"{backend}-{precision}-{lora}"
         settings = settings_for(KTO(), model, data, name, options, distributed=backend, precision=precision, lr=1e-5)
@@ -34,11 +34,11 @@ def main(scratch: Path, world: World) -> bool:
 
     passed = True
     for precision, lora in product(TOLERANCE, (False, True)):
-        expected = world.gather(figures("single", precision, lora, world.alone()) if world.is_first else None)[0]
+        expected = world.gather(metrics("single", precision, lora, world.alone()) if world.is_rank_zero else None)[0]
         for backend in backends:
             error = max(
                 abs(got / want - 1)
-                for got, want in zip(figures(backend, precision, lora, world), expected, strict=True)
+                for got, want in zip(metrics(backend, precision, lora, world), expected, strict=True)
             )
             is_fine = error < TOLERANCE[precision]
             passed &= is_fine

@@ -52,9 +52,9 @@ def main(kinds: list[str]) -> bool:
                         for got, want in zip(results(model, logps), expected, strict=True)
                     ]
                     is_fine = all(error < TOLERANCE[precision] for error in errors)
-                    figures = f"{scorer.path.attention} | {errors[0]:.1e} | {errors[1]:.1e}"
+                    metrics = f"{scorer.path.attention} | {errors[0]:.1e} | {errors[1]:.1e}"
                     print(
-                        f"| {kind} | {precision} | {attention} | {figures} | {'ok' if is_fine else 'FAILED'} |",
+                        f"| {kind} | {precision} | {attention} | {metrics} | {'ok' if is_fine else 'FAILED'} |",
                         flush=True,
                     )
                 passed &= is_fine

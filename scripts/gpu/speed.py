@@ -14,7 +14,7 @@ from torch.profiler import profile
 
 from halotune.commands.job import plan_job
 from halotune.runs.settings import Settings
-from halotune.runtime.devices import is_out_of_memory
+from halotune.runtime.devices import is_out_of_memory, without_cudnn_attention
 from halotune.runtime.group import process_group
 from halotune.runtime.world import World
 from halotune.trainers.loss import Loss
@@ -140,6 +140,6 @@ if __name__ == "__main__":
     parser.add_argument("--profile", nargs="*", default=["1B-dpo", "8B-dpo"], choices=CASES)
     parser.add_argument("--traces", type=Path, help="a folder for the profiles, in Chrome's format")
     parser.add_argument("--trl", action=argparse.BooleanOptionalAction, default=bool(find_spec("trl")))
-    with process_group() as alone:
+    with process_group() as alone, without_cudnn_attention():
         has_passed = main(parser.parse_args(), alone)
     sys.exit(not has_passed)

@@ -15,7 +15,7 @@ PEAKS = {"H100 80GB HBM3": 989, "H200": 989, "A100": 312}
 
 def needed_flops(job: Job, steps: range | None = None, with_reference: bool = True) -> float:
     """Of a Llama-shaped model's products, in these steps or in all. An adapter's own are too few to count."""
-    corpus, plan, total = job.data.corpus, job.data.plan, 0.0
+    corpus, plan, total = job.data.corpus, job.data.sampler, 0.0
     for index in steps or range(len(plan)):
         matched, mismatched = Rows.matched(corpus, plan[index]), Rows.mismatched(corpus, plan[index])
         weights, attention = forward_flops(job, matched)

@@ -8,7 +8,7 @@ from typing import Any
 
 from halotune.core.atomic import write_lines
 from halotune.dataloaders.example import Example
-from halotune.dataloaders.formats.parser import Shapes
+from halotune.dataloaders.formats.parser import RowParser
 from halotune.dataloaders.readers.locations import locate
 from halotune.dataloaders.sources import Split, SplitName
 from halotune.settings import LabelSettings
@@ -25,7 +25,7 @@ WORKS = {
 
 def write_rows(path: Path, work: str, data: str, skip: int, count: int) -> Path:
     """From `count` pairs. If the data has too few, they are used again, each time with a prompt of their own."""
-    split = Split(locate(data, Shapes().is_header).train[0], SplitName.TRAIN, {}, LabelSettings())
+    split = Split(locate(data, RowParser().is_header).train[0], SplitName.TRAIN, {}, LabelSettings())
     pairs = (item for _, item in split if isinstance(item, Example) and (work != "dpo-long" or _is_long(item)))
     pool = list(islice(pairs, skip + count))
     numbered = islice(enumerate(cycle(pool)), skip, skip + count)

@@ -15,7 +15,7 @@ from tests.support.runs import PLAINLY, examples_for
 @pytest.mark.parametrize(("loss", "precision"), [("dpo", "fp32"), ("kto", "fp32"), ("kto", "bf16"), ("dpo", "fp16")])
 def test_unchanged_weights_get_no_rewards_though_the_model_has_dropout(train, tmp_path, monkeypatch, loss, precision):
     """Step 1 does not score the reference, so its update is made with lr=0, and step 2 is the one that tells."""
-    monkeypatch.setattr("halotune.trainers.schedule.Schedule.share_of_peak", lambda _, index: float(index > 0))
+    monkeypatch.setattr("halotune.trainers.schedule.Schedule.lr_fraction", lambda _, index: float(index > 0))
     settings = {"model.name_or_path": tiny.save_model(tmp_path / "gpt2", "gpt2"), "precision": precision}
     _, unchanged, trained = train(
         loss, examples_for(loss), PLAINLY | settings | {"model.tokens_per_microbatch": 200}

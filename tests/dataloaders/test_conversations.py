@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from halotune.dataloaders.example import BadRow, Dropped, Kind, canonical_texts, is_scored
-from halotune.dataloaders.formats.parser import Shapes
+from halotune.dataloaders.formats.parser import RowParser
 from halotune.dataloaders.prompts import Prompt
 from tests.dataloaders.test_formats import bot, user
 
 
 def example(record):
-    (item,) = Shapes().read(record)
+    (item,) = RowParser().read(record)
     return item
 
 

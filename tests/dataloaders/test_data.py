@@ -245,7 +245,7 @@ def test_every_row_is_trained_once_an_epoch_or_held_out_or_counted_as_dropped(re
         },
     )
     assert sum(side["examples"] + sum(side["dropped"].values()) for side in found.report.values()) == len(rows)
-    trained = Counter(row for step in found.job.data.plan for row in step.rows.tolist())
+    trained = Counter(row for step in found.job.data.sampler for row in step.rows.tolist())
     assert set(trained.values()) == {1} and len(trained) == found.report["train"]["examples"]
     assert found.report["test"]["shared_prompts"] == 0
 

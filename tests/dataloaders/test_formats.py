@@ -13,7 +13,7 @@ import openpyxl
 import pytest
 
 from halotune.dataloaders.example import MAX_ROW_BYTES
-from halotune.dataloaders.formats.parser import Shapes
+from halotune.dataloaders.formats.parser import RowParser
 from halotune.dataloaders.readers.files import read_file
 from halotune.settings import LabelSettings
 from tests.support import tiny
@@ -326,7 +326,7 @@ def test_a_reply_that_a_spreadsheet_turned_into_a_date_is_refused(refused, tmp_p
 def test_json_rows_that_straddle_two_reads(tmp_path, monkeypatch, name, size):
     monkeypatch.setattr("halotune.dataloaders.readers.files.READ_SIZE", size)
     (tmp_path / name).write_text(FILES[name])
-    assert list(read_file(tmp_path / name, Shapes().is_header)) == list(enumerate(BINARY, start=1))
+    assert list(read_file(tmp_path / name, RowParser().is_header)) == list(enumerate(BINARY, start=1))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from halotune.dataloaders.formats.parser import Shapes
+from halotune.dataloaders.formats.parser import RowParser
 from halotune.dataloaders.readers.locations import locate
 
 COMMIT = "c" * 40
@@ -113,7 +113,7 @@ def test_a_fetched_dataset_is_read_offline(name, expected, tmp_path, monkeypatch
         monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", is_offline)
 
     def rows():
-        found = locate(name, Shapes().is_header)
+        found = locate(name, RowParser().is_header)
         return [[row for table in side for _, row in table.records()] for side in (found.train, found.test)]
 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))

@@ -25,7 +25,7 @@ def table(prompts, labels=True):
 
 def sampler(rows, batch_size, n_examples=None, seed=1, shuffle=True):
     examples = np.arange(len(rows))[:, None]
-    options = {"batch_size": batch_size, "seed": seed, "shuffle": shuffle, "with_partners": True}
+    options = {"batch_size": batch_size, "seed": seed, "shuffle": shuffle, "with_kl_rows": True}
     return BatchSampler(rows, examples, n_examples=n_examples or len(rows), **options)
 
 
@@ -42,16 +42,16 @@ def test_each_epoch_trains_every_row_once_and_no_partner_shares_its_prompt(rows,
         assert {len(step.rows) for step in epoch[:-1]} <= {batch_size}
     for step in steps:
         if len(set(rows["prompt_key"])) == 1:
-            assert len(step.partners) == 0
+            assert len(step.kl_rows) == 0
         else:
-            assert (rows["prompt_key"][step.rows] != rows["prompt_key"][step.partners]).all()
+            assert (rows["prompt_key"][step.rows] != rows["prompt_key"][step.kl_rows]).all()
 
 
 def test_partners_are_the_next_prompts_replies_counted_cyclically():
     steps = list(sampler(table([7, 7, 7, 8, 9, 9, 5, 5, 5, 5, 5, 5, 8]), 6, shuffle=False))
-    assert steps[0].partners.tolist() == [3, 3, 3, 4, 0, 1]
-    assert steps[1].partners.tolist() == [12, 3, 12, 3, 12, 3]
-    assert steps[2].partners.tolist() == [0]
+    assert steps[0].kl_rows.tolist() == [3, 3, 3, 4, 0, 1]
+    assert steps[1].kl_rows.tolist() == [12, 3, 12, 3, 12, 3]
+    assert steps[2].kl_rows.tolist() == [0]
 
 
 def test_the_shuffle_is_stratified_seeded_and_different_each_epoch():

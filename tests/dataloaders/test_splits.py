@@ -34,7 +34,7 @@ def chat_log(n_chats, n_turns=3, opening=()):
 def held_out(read, loss, rows, settings=None):
     """The numbers of the rows that the run would not train on."""
     job = read(loss, rows, {"test_fraction": 0.25} | (settings or {})).job
-    trained = {int(row) // (2 if "chosen" in rows[0] else 1) for row in job.data.plan.examples.ravel()}
+    trained = {int(row) // (2 if "chosen" in rows[0] else 1) for row in job.data.sampler.examples.ravel()}
     assert job.data.report["test"]["shared_prompts"] == 0
     return set(range(len(rows))) - trained
 

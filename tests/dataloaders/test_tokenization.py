@@ -10,7 +10,7 @@ from tokenizers import processors
 
 from halotune.dataloaders.example import BadRow, Dropped
 from halotune.dataloaders.formats.hh import read_hh
-from halotune.dataloaders.formats.parser import Shapes
+from halotune.dataloaders.formats.parser import RowParser
 from halotune.dataloaders.tokenization.encoding import Encoder
 from halotune.dataloaders.tokenization.template import Template
 from halotune.dataloaders.tokenization.truncation import Limits, truncate
@@ -21,7 +21,7 @@ END = 3
 
 
 def read_record(record):
-    return Shapes().read(record)[0]
+    return RowParser().read(record)[0]
 
 
 def chat(*texts, system=None):

@@ -160,7 +160,9 @@ def test_other_peft_methods_train_and_both_saves_give_the_trained_logits(train, 
     folder = tiny.save_model(tmp_path / "model", attention_bias=True, dtype=torch.bfloat16)
     settings = {f"model.peft.{key}": value for key, value in method.items()} | {"model.name_or_path": folder}
     run = train(
-        "dpo", examples_for("dpo", 8), PLAINLY | LORA | settings | {"optimizer": "AdamW", "lr": 1e-3, "save_dtype": "fp32"}
+        "dpo",
+        examples_for("dpo", 8),
+        PLAINLY | LORA | settings | {"optimizer": "AdamW", "lr": 1e-3, "save_dtype": "fp32"},
     )
     assert plain.largest_difference(run.model, plain.load(folder)) > 1e-5
     assert_same_logits(run.model, trained_logits)
@@ -212,7 +214,9 @@ def test_a_loaded_adapter_needs_its_own_base_and_settings(train, fails, tmp_path
 
 
 def test_a_method_that_cannot_be_merged_is_refused_before_training(fails):
-    assert "cannot be merged" in fails("sft", examples_for("sft", 8), LORA | {"model.peft.alora_invocation_tokens": [2]})
+    assert "cannot be merged" in fails(
+        "sft", examples_for("sft", 8), LORA | {"model.peft.alora_invocation_tokens": [2]}
+    )
 
 
 @pytest.mark.parametrize("is_tied", [False, True])

@@ -13,7 +13,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from halotune.core.errors import UsageError
-from halotune.dataloaders.batching.microbatches import cut
+from halotune.dataloaders.batching.microbatches import split_microbatches
 from halotune.dataloaders.batching.packing import Packer
 from halotune.models.attention import kernels
 from halotune.models.attention.shared_prefix import Call
@@ -58,7 +58,7 @@ def test_packing_changes_no_logp_and_computes_each_prefix_once(architecture, pai
 @given(ROWS, st.integers(1, 60), st.integers(1, 3), st.booleans())
 def test_microbatches_hold_every_item_once_and_within_the_budget(pairs, budget, n_processes, shares):
     rows, packer = as_rows(pairs), Packer(shares)
-    batches = cut([[row] for row in rows], packer, budget, n_processes)
+    batches = split_microbatches([[row] for row in rows], packer, budget, n_processes)
     assert sorted(i for batch in batches for i in batch) == list(range(len(rows)))
     assert len(batches) % n_processes == 0
     for batch in batches:

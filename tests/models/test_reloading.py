@@ -62,7 +62,9 @@ def test_training_continues_from_a_qlora_adapter_on_quantized_weights(train, qlo
     assert (run.folder / "adapter/base_quantization.txt").read_text() == "4bit\n"
 
 
-def test_a_run_that_began_unquantized_from_a_qlora_adapter_resumes_unquantized(train, fails, copied, monkeypatch, capsys):
+def test_a_run_that_began_unquantized_from_a_qlora_adapter_resumes_unquantized(
+    train, fails, copied, monkeypatch, capsys
+):
     settings = PLAINLY | {"model.load_from": copied, "exp_name": None, "model.batch_size": 2}
     with monkeypatch.context() as patch:
         patch.setattr("halotune.commands.job.quantization_of", lambda _: None)

@@ -72,7 +72,7 @@ def test_a_run_that_another_guard_stopped_stays_failed(fails, monkeypatch):
 @pytest.fixture
 def collapsing(trained, monkeypatch):
     """Three gentle updates, and then ruinous ones."""
-    monkeypatch.setattr("halotune.trainers.schedule.Schedule.share_of_peak", lambda _, index: 1 if index > 2 else 1e-4)
+    monkeypatch.setattr("halotune.trainers.schedule.Schedule.lr_fraction", lambda _, index: 1 if index > 2 else 1e-4)
     return trained | {"lr": 1, "n_epochs": 4, "save_every": 4}
 
 

@@ -104,7 +104,7 @@ def test_a_saturated_loss_is_not_an_error(train):
 
 def test_the_tiny_rates_of_warm_up_and_decay_are_not_an_error(train, monkeypatch):
     monkeypatch.setattr(
-        "halotune.trainers.schedule.Schedule.share_of_peak", lambda _, index: 1.0 if index == 5 else 1e-30
+        "halotune.trainers.schedule.Schedule.lr_fraction", lambda _, index: 1.0 if index == 5 else 1e-30
     )
     assert train("sft", ROWS, PLAINLY).summary["steps"] == 12
 

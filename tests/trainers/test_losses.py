@@ -188,7 +188,7 @@ def test_a_loss_pays_only_for_what_it_declares(train, monkeypatch, loss, passes)
 def test_grpo_needs_replies_to_compare_and_keeps_a_prompts_together(refused, read):
     assert "no prompt has two with different scores" in refused("grpo", tiny.as_binary(PAIRS)[::3])
     data = read("grpo", SCORED, {"shuffle": True}).job.data
-    prompts = data.corpus.rows["prompt_key"][data.plan[0].rows].reshape(-1, 3)
+    prompts = data.corpus.rows["prompt_key"][data.sampler[0].rows].reshape(-1, 3)
     assert (prompts == prompts[:, :1]).all()
 
 

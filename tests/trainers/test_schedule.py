@@ -12,4 +12,4 @@ from halotune.trainers.schedule import Schedule
     ],
 )
 def test_schedules(kind, expected):
-    assert [Schedule(kind, 6, 0.3).share_of_peak(i) for i in range(6)] == pytest.approx(expected, abs=1e-5)
+    assert [Schedule(kind, 6, 0.3).lr_fraction(i) for i in range(6)] == pytest.approx(expected, abs=1e-5)

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from halotune.models.prepare import settle
+from halotune.models.prepare import place
 from halotune.trainers.backends.single import Backend
 
 
@@ -34,7 +34,7 @@ class FSDP(Backend):
         )
         # Block by block, so that a rank never holds more than one unsharded block.
         for module in [*self.policy.blocks, scorer]:
-            settle(module, world.device, scorer.dtype)
+            place(module, world.device, scorer.dtype)
             shard(module)
         return scorer
 
@@ -48,7 +48,7 @@ class FSDP(Backend):
     def local(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
 
-    def whole(self, tensor: Tensor) -> Tensor:
+    def full_tensor(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to(self.world.device).full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
 
     def assign(self, weight: nn.Parameter, full: Tensor) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from halotune.core import compat
 from halotune.dataloaders.batching.packing import PackedBatch
-from halotune.models.prepare import Policy, settle
+from halotune.models.prepare import Policy, place
 from halotune.runtime.world import World
 from halotune.settings import BackendSettings
 from halotune.trainers.backends.optimizers import MakeOptimizer
@@ -32,7 +32,7 @@ class Backend:
         """Without a way to `make` an optimizer, it is for inference only."""
         self.policy, self.world, self.settings = policy, world, settings
         self.n_shards = 1
-        self.products = policy.scorer.shortcuts.products
+        self.products = policy.scorer.fused.products
         policy.scorer.device = world.device
         self.module = self._place()
         self.weights = policy.trainable()
@@ -40,7 +40,7 @@ class Backend:
             self.optimizer = self._make_optimizer(make)
 
     def _place(self) -> nn.Module:
-        settle(self.policy.scorer, self.world.device, self.policy.scorer.dtype)
+        place(self.policy.scorer, self.world.device, self.policy.scorer.dtype)
         self.products.keeps_casts = True  # Safe only here, where weights are unsharded and this class updates them.
         return self.policy.scorer
 
@@ -114,7 +114,7 @@ class Backend:
         """This rank's shard of a weight."""
         return tensor.detach()
 
-    def whole(self, tensor: Tensor) -> Tensor:
+    def full_tensor(self, tensor: Tensor) -> Tensor:
         return tensor.detach()
 
     def assign(self, weight: nn.Parameter, full: Tensor) -> None:
@@ -124,7 +124,7 @@ class Backend:
     def optimizer_state(self, weight: nn.Parameter) -> Iterator[tuple[str, Any]]:
         """With full tensors, as a single process would hold it."""
         for key, value in self.optimizer.state.get(weight, {}).items():
-            yield key, self.whole(value) if isinstance(value, Tensor) else value
+            yield key, self.full_tensor(value) if isinstance(value, Tensor) else value
 
     def assign_optimizer_state(self, weight: nn.Parameter, state: dict[str, Any]) -> None:
         on_host = None if self.optimizer.defaults.get("fused") else "step"
@@ -133,7 +133,7 @@ class Backend:
             for key, value in state.items()
         }
 
-    def values_held(self) -> dict[str, int]:
+    def state_sizes(self) -> dict[str, int]:
         """The number of trainable parameters, and of optimizer state values, that this rank holds."""
         state = (value for entry in self.optimizer.state.values() for value in entry.values())
         return {

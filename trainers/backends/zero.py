@@ -18,7 +18,7 @@ from deepspeed.utils import groups
 from torch import Tensor, nn
 
 from halotune.core.patching import patch
-from halotune.models.prepare import require_input_gradients, settle
+from halotune.models.prepare import place, require_input_gradients
 from halotune.models.vocabulary import token_layers
 from halotune.trainers.backends.optimizers import MakeOptimizer
 from halotune.trainers.backends.single import FILLER_ROW, Backend
@@ -56,7 +56,7 @@ class Zero1(Backend):
         return self.policy.scorer
 
     def _move_to_device(self) -> None:
-        settle(self.policy.scorer, self.world.device, torch.float32)
+        place(self.policy.scorer, self.world.device, torch.float32)
 
     def _config(self) -> dict[str, Any]:
         bucket = min(LARGEST_BUCKET, 64 * self.world.size * (self.policy.n_trainable // 64 + 1))
@@ -165,7 +165,7 @@ class Zero3(Zero1):
         require_input_gradients(scorer.base)
         offload = "cpu" if self.settings.cpu_offload else None
         for module in [*blocks, scorer]:
-            settle(module, self.world.device, torch.float32)
+            place(module, self.world.device, torch.float32)
             deepspeed.zero.Init(module, config_dict_or_path=self._config(), remote_device=offload, dtype=torch.float32)
         for head in token_layers(scorer.base)[1:]:  # The scorer reads these weights without calling their module.
             for weight in head.parameters():
@@ -187,7 +187,7 @@ class Zero3(Zero1):
     def local(self, tensor: Tensor) -> Tensor:
         return getattr(tensor, "ds_tensor", tensor).detach()
 
-    def whole(self, tensor: Tensor) -> Tensor:
+    def full_tensor(self, tensor: Tensor) -> Tensor:
         with deepspeed.zero.GatheredParameters([tensor]):
             return tensor.detach().clone()
 

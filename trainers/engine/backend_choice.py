@@ -23,7 +23,7 @@ SHARDABLE_OPTIMIZERS = ("adam", "adamw", "adamax", "radam", "adadelta", "rmsprop
 def choose_backend(settings: BackendSettings, world: World, footprint: Footprint) -> str:
     name, obstacle = settings.distributed, _obstacle_to_sharding(settings)
     if name == "auto":
-        fits = sum(footprint) * world.sharing < (1 - SPARE) * total_memory(world.device)
+        fits = sum(footprint) * world.ranks_per_device < (1 - SPARE) * total_memory(world.device)
         must_shard = world.size > 1 and not fits and not obstacle
         wants_shards = settings.cpu_offload or settings.shard_within_node or must_shard
         name = "fsdp" if wants_shards else "ddp" if world.size > 1 else "single"
@@ -46,7 +46,7 @@ def bytes_per_device(name: str, settings: BackendSettings, world: World, footpri
     kept = 0.0 if settings.cpu_offload and world.device.type == "cuda" else 1 / n_shards
     n_sharded = {"zero1": 1, "zero2": 2, "zero3": 3, "fsdp": 3}.get(name, 0)
     parts = (footprint.optimizer, footprint.gradients, footprint.weights)
-    return world.sharing * (kept * sum(parts[:n_sharded]) + sum(parts[n_sharded:]))
+    return world.ranks_per_device * (kept * sum(parts[:n_sharded]) + sum(parts[n_sharded:]))
 
 
 def backend_class(name: str, is_trained: bool) -> type[Backend]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halotune.dataloaders.batching.microbatches import cut
+from halotune.dataloaders.batching.microbatches import split_microbatches
 from halotune.dataloaders.batching.packing import PackedBatch, Packer
 from halotune.dataloaders.batching.sampler import Step
 from halotune.dataloaders.store.corpus import Corpus
@@ -31,7 +31,7 @@ class Rows:
 
     @staticmethod
     def mismatched(corpus: Corpus, step: Step) -> "Rows":
-        return Rows([[corpus.row(row, reply_of)] for row, reply_of in zip(step.rows, step.partners, strict=False)])
+        return Rows([[corpus.row(row, reply_of)] for row, reply_of in zip(step.rows, step.kl_rows, strict=False)])
 
     def __add__(self, other: "Rows") -> "Rows":
         return Rows([*self.items, *other.items])
@@ -105,7 +105,7 @@ class Engine:
         key, world = (self.packer, self.tokens_per_microbatch), self.world
         if group.items and key not in group.packed:
             item_sizes, parts = np.array([len(item) for item in group.items]), []
-            for items in cut(group.items, *key, world.size)[world.rank :: world.size]:
+            for items in split_microbatches(group.items, *key, world.size)[world.rank :: world.size]:
                 rows = ranges(item_sizes, np.array(items, np.int64))
                 batch = self.packer.pack([group.rows[row] for row in rows] or [FILLER_ROW])
                 parts.append(MicroBatch(batch, [group.items[i] for i in items], rows, ranges(group.lengths, rows)))

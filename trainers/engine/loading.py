@@ -27,7 +27,7 @@ def with_backend[T: BackendSettings](settings: T, source: ModelSource, world: Wo
     is_trained = settings.mode == "train"
     footprint = memory.footprint(source, settings.optimizer if is_trained else None, DTYPES[settings.precision])
     name = choose_backend(settings, world, footprint)
-    memory.refuse_what_cannot_fit(source, bytes_per_device(name, settings, world, footprint), world.device)
+    memory.check_fits_in_memory(source, bytes_per_device(name, settings, world, footprint), world.device)
     if name != "single":
         ensure_group(world)
     return replace(settings, distributed=name)  # type: ignore[arg-type]
@@ -41,7 +41,7 @@ def load_for_training(
     make_optimizer: MakeOptimizer,
     template_tokens: Collection[int],
 ) -> Engine:
-    backend = load_for_generating(source, settings, world, make_optimizer, template_tokens)
+    backend = load_backend(source, settings, world, make_optimizer, template_tokens)
     choose_path(backend.policy.scorer, backend.score, settings.model.attention, world.all)
     backend.policy.checkpointing.enabled = settings.model.activation_checkpointing is True
     check_gradients(backend)
@@ -49,12 +49,12 @@ def load_for_training(
 
 
 def load_for_scoring(source: ModelSource, settings: BackendSettings, world: World) -> Engine:
-    backend = load_for_generating(source, settings, world)
+    backend = load_backend(source, settings, world)
     choose_path(backend.policy.scorer, backend.score, settings.model.attention, world.all)
     return Engine(backend, memory.size_for_scoring(backend, settings.model))
 
 
-def load_for_generating(
+def load_backend(
     source: ModelSource,
     settings: BackendSettings,
     world: World,
@@ -64,7 +64,6 @@ def load_for_generating(
     """Without an optimizer, the model is frozen. The backend can then generate, with no further set-up."""
     gc.collect()  # A model's hooks refer back to it, so only the cycle collector frees a discarded model.
     torch.cuda.empty_cache()
-    torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each length, and lengths change at every call.
     is_trained = make_optimizer is not None
     policy = prepare_model(
         source,

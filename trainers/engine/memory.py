@@ -55,7 +55,7 @@ def optimizer_bytes(name: str) -> int:
     return 2 if is_8bit(name) else {"sgd": 0, "adafactor": 0, "rmsprop": 4, "adagrad": 4}.get(name.lower(), 8)
 
 
-def refuse_what_cannot_fit(source: ModelSource, needed: float, device: torch.device) -> None:
+def check_fits_in_memory(source: ModelSource, needed: float, device: torch.device) -> None:
     if needed > total_memory(device):
         lighter = "model.quantization=4bit" if source.adapter_type else _USE_QLORA
         fixes = [] if source.settings.quantization == "4bit" else [lighter]
@@ -70,12 +70,14 @@ def refuse_what_cannot_fit(source: ModelSource, needed: float, device: torch.dev
 def size_microbatches(backend: Backend, run: BackendSettings, data: Dataset) -> int:
     """Returns the tokens per micro-batch, and sets activation checkpointing. It is a collective."""
     settings, world, checkpointing = run.model, backend.world, backend.policy.checkpointing
-    longest = int(np.minimum(data.corpus.rows["uncut_length"][data.plan.examples], settings.max_length).sum(1).max())
+    longest = int(np.minimum(data.corpus.rows["uncut_length"][data.sampler.examples], settings.max_length).sum(1).max())
     n_held = 0 if run.cpu_offload else backend.policy.n_trainable / backend.n_shards
     still_to_allocate = n_held * (4 + optimizer_bytes(run.optimizer) + 2 * (run.precision != "fp32"))
     width, n_blocks = _hidden_size(backend), max(1, len(backend.policy.blocks))
     head = 6 * CHUNK_ELEMENTS[world.device.type]
-    available = min(world.gather(USABLE * (free_memory(world.device) / world.sharing - still_to_allocate - head)))
+    available = min(
+        world.gather(USABLE * (free_memory(world.device) / world.ranks_per_device - still_to_allocate - head))
+    )
     checkpointing.enabled = False
     per_token = max(world.gather(_activation_bytes_per_token(backend)))
 
