@@ -80,7 +80,7 @@ def settings_for(
 
 
 def run_quietly(settings: Settings, world: World) -> tuple[list[dict[str, float]], dict[str, Any]]:
-    """The steps' figures, and the summary."""
+    """The steps' metrics, and the summary."""
     with redirect_stdout(StringIO()):
         train(settings, world)
     world.wait()

@@ -41,7 +41,7 @@ def forward_flops(job: Job, work: Rows) -> tuple[float, float]:
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> tuple[float, str]:
-    """And where the figure is from: a data sheet, or else the best of ten large matrix products."""
+    """Also returns its source: a data sheet, or else the best of ten large matrix products."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     for model, teraflops in PEAKS.items():
         if model in name and dtype != torch.float32:

@@ -54,10 +54,10 @@ def test_a_good_run(train, show, tmp_path):
     assert f"{run.summary['changed_parameters']:,} of" in verdict.inner_text()
     assert verdict.bounding_box()["y"] < 100
 
-    for title, figure in (("Loss", "loss"), ("Rewards", "rewards/chosen"), ("KL estimate", "kl_raw")):
+    for title, metric in (("Loss", "loss"), ("Rewards", "rewards/chosen"), ("KL estimate", "kl_raw")):
         line = page.get_by_role("img", name=title, exact=True).locator("polyline").first
         heights = [float(point.split(",")[1]) for point in line.get_attribute("points").split()]
-        values = [step[figure] for step in run.steps]
+        values = [step[metric] for step in run.steps]
         scale = (min(heights) - max(heights)) / (max(values) - min(values))
         assert heights == pytest.approx([max(heights) + scale * (value - min(values)) for value in values], abs=0.2)
         assert line.bounding_box()["width"] > 200

@@ -1,4 +1,4 @@
-"""Pushing, to a local stand-in for the Hub that keeps one repository."""
+"""Pushing, to a mock Hub that keeps one repository."""
 
 import json
 import threading

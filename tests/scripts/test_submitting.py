@@ -1,4 +1,4 @@
-"""What the SLURM scripts ask for. A stand-in takes down their commands, which are then run in this process."""
+"""What the SLURM scripts ask for. A mock sbatch records their commands, which are then run in this process."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""A local stand-in for an OpenAI-compatible API, which misbehaves on demand."""
+"""A mock OpenAI-compatible API, which misbehaves on demand."""
 
 import json
 import threading
