@@ -24,7 +24,7 @@ def rounds_arguments(folder, llama):
         "n_samples": 32,
         "cache_dir": folder,
     }
-    settings |= {"lr": 0.01, "model.batch_size": 16, "n_epochs": 2, "model.use_peft": True, "precision": "fp32"}
+    settings |= {"lr": 0.007, "model.batch_size": 16, "n_epochs": 2, "model.use_peft": True, "precision": "fp32"}
     settings |= {"model.peft.target_modules": ["q_proj", "lm_head"]}  # A random head can say nothing new by itself.
     return ["mine", "--rounds", "2", "--prompts", "24", *overrides(settings)]
 

@@ -9,9 +9,9 @@ import sys
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
-from halotune import api
-from halotune.cli import main
+from halotune import api, cli
 from halotune.runtime.group import process_group
 from halotune.runtime.hard_exit import hard_exit
 from halotune.runtime.signals import Stopped
@@ -19,6 +19,7 @@ from halotune.trainers.loop import Trainer
 from tests.support import overhead
 
 overhead.remove()
+cli.time = SimpleNamespace(sleep=lambda _: None)  # No launcher is here, so a rank that stops need not wait for rank 0.
 save_if_due = Trainer._save_if_due
 
 
@@ -28,7 +29,7 @@ def run(command, stop_after):
     gc.collect()
     gc.freeze()
     try:
-        main(command)
+        cli.main(command)
     except SystemExit as stop:
         if stop.code != Stopped.status:
             raise
