@@ -15,14 +15,15 @@ dependencies:
   - pip:
       - accelerate==1.16.0
       - bitsandbytes==0.51.0
-      - datasets==5.2.0
+      - datasets==5.3.0
       - deepspeed==0.20.4
       - filelock==4.7.0
+      - httpx2==2.18.5
       - hydra-core==1.3.8
       - jinja2==3.1.6
       - nltk==3.10.4
       - numpy==2.6.0
-      - openai==3.77.0
+      - openai==3.80.0
       - openpyxl==3.1.5
       - packaging==26.4
       - peft==0.22.0
