@@ -140,7 +140,7 @@ def test_a_finished_run_whose_model_is_gone_says_so(train, refused, folder):
     train("sft", ROWS, MINE)
     (folder / "FINAL/model.safetensors").unlink()
     assert "its model is gone" in refused("sft", ROWS, MINE)
-    assert (train("sft", ROWS, AGAIN).folder / "FINAL" / "model.safetensors").is_file()
+    assert train("sft", ROWS, AGAIN).model  # Loading raises unless FINAL/ holds a whole model again.
 
 
 def test_a_folder_that_an_earlier_release_wrote_is_started_over(train, folder):
